@@ -1,0 +1,1 @@
+"""Built-in job files, their samples and the shipped weights."""

@@ -1,0 +1,1 @@
+"""Where answers come from: OpenAI-compatible servers, vLLM and local models."""

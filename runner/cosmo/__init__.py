@@ -1,0 +1,1 @@
+"""CosMo (Moghimifar et al., 2020): a mixture model generates commonsense tails."""

@@ -1,0 +1,38 @@
+"""What can go wrong, sorted by how much it ends: the command, the run or one row."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """A bad command, job or input. Nothing was sent (exit 2)."""
+
+
+class RunStopped(Exception):
+    """The run cannot go on for now, and resuming it loses nothing (exit 3)."""
+
+
+class RowError(Exception):
+    """One row has no answer. The message becomes its `error`, and the run goes on."""
+
+    status = "failed"
+
+
+class Refused(RowError):
+    """The model or its content filter declined to answer."""
+
+    status = "refused"
+
+
+class Truncated(RowError):
+    """The reply was cut off at the output limit, so it cannot be parsed."""
+
+    status = "truncated"
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+    """A message for a misspelt name that suggests the nearest known one."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(choices)}."
+    return f"Unknown {kind} {name!r}. {hint}"

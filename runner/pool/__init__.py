@@ -1,0 +1,1 @@
+"""Torch workers: batching, processes and Ray."""

@@ -1,0 +1,1 @@
+"""Request keys and the diskcache behind them."""
