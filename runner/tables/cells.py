@@ -1,0 +1,38 @@
+"""Turning Python values into the JSON values that a cell can hold."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+
+
+def plain(value: Any) -> Any:
+    """`value` made of dicts, lists, text, numbers, Booleans and None only; TypeError if it cannot be."""
+    try:
+        return msgspec.to_builtins(value, str_keys=True, enc_hook=_unwrap)
+    except RecursionError:
+        raise TypeError("A value that contains itself, or is nested this deep, cannot be a cell") from None
+
+
+def _unwrap(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # numpy and torch, without importing them
+        return value.tolist()
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, str | PurePath):
+        return str(value)
+    raise TypeError(f"A value of type {type(value).__name__} cannot be a cell")
+
+
+def mended(value: Any) -> Any:
+    """A plain value with U+FFFD in place of each half of a UTF-16 pair, which UTF-8 cannot hold."""
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {mended(key): mended(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [mended(item) for item in value]
+    return value

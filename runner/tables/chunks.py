@@ -1,0 +1,80 @@
+"""Gathering a reader's rows into chunks of bounded size, held by column."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .limits import (
+    CELL_SIZE,
+    CHUNK_ROWS,
+    CHUNK_SIZE,
+    MAX_COLUMNS,
+    MAX_ROW_SIZE,
+    TOO_LARGE,
+    TOO_WIDE,
+    BadInput,
+)
+
+Cells = tuple[int, list[str]]  # where a row of a grid starts, and its cells
+Record = tuple[int, int, dict[str, Any]]  # where a JSON object starts, its size and itself
+
+
+class Chunk(NamedTuple):
+    lines: list[int]
+    columns: dict[str, Sequence[Any]]
+
+
+def grid_chunks(headers: list[str], rows: Iterable[Cells]) -> Iterator[Chunk]:
+    """The rows below a header, less the empty ones."""
+    width = len(headers)
+    lines: list[int] = []
+    held: list[list[str]] = []
+    size = 0
+    for line, cells in rows:
+        text = "".join(cells)
+        if len(text) + len(cells) > MAX_ROW_SIZE:
+            raise BadInput(TOO_LARGE, line)
+        if not text or text.isspace():
+            continue
+        lines.append(line)
+        held.append(cells if len(cells) == width else _fitted(cells, width, line))
+        size += len(text) + CELL_SIZE * width
+        if size >= CHUNK_SIZE or len(lines) == CHUNK_ROWS:
+            yield Chunk(lines, dict(zip(headers, zip(*held, strict=True), strict=True)))
+            lines, held, size = [], [], 0
+    if lines:
+        yield Chunk(lines, dict(zip(headers, zip(*held, strict=True), strict=True)))
+
+
+def fits(cells: list[str], width: int) -> bool:
+    """Whether a row has a cell for each header, and nothing beyond them."""
+    return len(cells) >= width and not "".join(cells[width:]).strip()
+
+
+def _fitted(cells: list[str], width: int, line: int) -> list[str]:
+    if not fits(cells, width):
+        raise BadInput(
+            f"The header names {width} columns but this row has {len(cells)}. Give each column a name, "
+            "and put double quotes around a cell that contains the separator or a line break.",
+            line,
+        )
+    return cells[:width]
+
+
+def record_chunks(records: Iterable[Record]) -> Iterator[Chunk]:
+    """JSON objects, whose keys may differ. A chunk has the keys seen up to its end."""
+    keys: dict[str, Any] = {}
+    lines: list[int] = []
+    held: list[dict[str, Any]] = []
+    size = 0
+    for line, length, record in records:
+        keys.update(record)
+        if len(keys) > MAX_COLUMNS:
+            raise BadInput(TOO_WIDE, line)
+        lines.append(line)
+        held.append(record)
+        size += length + CELL_SIZE * len(keys)
+        if size >= CHUNK_SIZE or len(lines) == CHUNK_ROWS:
+            yield Chunk(lines, {key: [row.get(key) for row in held] for key in keys})
+            lines, held, size = [], [], 0
+    if lines:
+        yield Chunk(lines, {key: [row.get(key) for row in held] for key in keys})

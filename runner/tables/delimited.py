@@ -1,0 +1,132 @@
+"""CSV and its relatives: finding the separator, then reading every cell as text."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import NamedTuple
+
+from .chunks import Cells, Chunk, grid_chunks
+from .columns import Columns
+from .header import HEAD_ROWS, filled, find_header, header_names, heads_table, likeliest_header, width
+from .limits import CHUNK_SIZE, MAX_ROW_SIZE, TOO_LARGE, BadInput
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\ud800"  # cannot occur in decoded text, so each row is one cell
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+
+
+class _Reading(NamedTuple):
+    """The top of the file as one separator splits it."""
+
+    separator: str
+    head: list[Cells]
+    place: int
+
+    @property
+    def header(self) -> Cells:
+        return self.head[self.place]
+
+    def merit(self) -> tuple[bool, bool, int]:
+        columns = width(self.header[1])
+        return len(self.header[1]) > 1, heads_table(self.head, self.place), columns
+
+
+def delimited_chunks(lines: Iterator[str], columns: Columns) -> Iterator[Chunk]:
+    top = _top(lines)
+    separators = _SEPARATORS
+    if top and (hint := _EXCEL_HINT.fullmatch(top[0])):
+        top[0], separators = "\n", hint[1]
+    reading = _choose(top, separators, columns)
+    line, cells = reading.header
+    separator = reading.separator if len(cells) > 1 else _NO_SEPARATOR
+    spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+    rows = _rows(chain(top[line - 1 :], lines), separator, line, spaced=spaced)
+    yield from grid_chunks(header_names(next(rows), columns), rows)
+
+
+def _top(lines: Iterator[str]) -> list[str]:
+    top, size = [], 0
+    for line in islice(lines, HEAD_ROWS):
+        top.append(line)
+        size += len(line)
+        if size > CHUNK_SIZE:
+            break
+    return top
+
+
+def _rows(lines: Iterable[str], separator: str, first: int = 1, *, spaced: bool = False) -> Iterator[Cells]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+    line = first
+    try:
+        for cells in reader:
+            yield line, cells
+            line = first + reader.line_num
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise BadInput(f"{TOO_LARGE} Is a closing quote missing?", line) from None
+        raise BadInput(
+            "A cell opens with a double quote, but does not end with one. "
+            'Put quotes around the whole cell, and write a quote inside it twice ("").',
+            line,
+        ) from None
+
+
+def _head(top: list[str], separator: str) -> list[Cells]:
+    """A lenient reading, since `top` may end inside a cell and the separator may be the wrong one."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    reader = csv.reader(top, delimiter=separator)
+    head, line = [], 1
+    with suppress(csv.Error):
+        for cells in reader:
+            head.append((line, [_unquoted(cell) for cell in cells]))
+            line = reader.line_num + 1
+    cut_short = len(top) == HEAD_ROWS and len(head) > 2
+    return head[:-1] if cut_short else head
+
+
+def _unquoted(cell: str) -> str:
+    """In `a, "b"` the space hides the quotes from the reader."""
+    return " " + cell[2:-1] if cell.startswith(' "') and cell.endswith('"') else cell
+
+
+def _choose(top: list[str], separators: str, columns: Columns) -> _Reading:
+    heads = {separator: _head(top, separator) for separator in separators}
+    readings = [
+        _Reading(separator, head, place)
+        for separator, head in heads.items()
+        if (place := find_header(head, columns)) is not None
+    ] or [
+        _Reading(separator, head, place)
+        for separator, head in heads.items()
+        if (place := likeliest_header(head)) is not None
+    ]
+    if not readings:
+        raise BadInput("There are no rows.")
+    best = max(readings, key=_Reading.merit)
+    if len(best.header[1]) == 1:
+        _refuse_possible_title(best.header, heads.values(), columns)
+    elif sum(reading.merit() == best.merit() for reading in readings) > 1 and best.merit()[1]:
+        raise BadInput(
+            "More than one separator fits this file. Name the right one in a first line such as sep=;",
+            best.header[0],
+        )
+    return best
+
+
+def _refuse_possible_title(header: Cells, heads: Iterable[list[Cells]], columns: Columns) -> None:
+    """A header of one cell is read as one column, commas and all, unless it could be a table's title."""
+    if columns.missing(header[1]):
+        return
+    for head in heads:
+        below = [place for place, (line, cells) in enumerate(head) if line > header[0] and filled(cells)]
+        for place in below if columns.required else below[:1]:
+            line, cells = head[place]
+            if filled(cells) > 1 and not columns.missing(cells) and heads_table(head, place):
+                raise BadInput(
+                    f"This could be the header of one column, or a title above the header in line {line}. "
+                    "Remove the title, or put double quotes around each cell of the one column.",
+                    header[0],
+                )

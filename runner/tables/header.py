@@ -1,0 +1,76 @@
+"""Finding the header among the first rows of a grid, which may have a title above it."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from .chunks import Cells, fits
+from .columns import Columns
+from .limits import MAX_COLUMNS, TOO_WIDE, BadInput
+
+HEAD_ROWS = 50  # how far down a header is looked for
+
+
+def filled(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def width(cells: list[str]) -> int:
+    """The number of cells up to the last one that is not blank."""
+    return max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def heads_table(head: Sequence[Cells], place: int) -> bool:
+    """Whether there are rows below this one, and all of them fit under it."""
+    below = [cells for _, cells in head[place + 1 :] if filled(cells)]
+    columns = width(head[place][1])
+    return bool(below) and all(fits(cells, columns) for cells in below)
+
+
+def find_header(head: Sequence[Cells], columns: Columns) -> int | None:
+    """The header's place in `head`, or None if no row has the columns that the job needs."""
+    places = [place for place, (_, cells) in enumerate(head) if filled(cells)]
+    if not columns.required:
+        return _first_below_title(head, places)
+    for place in places:
+        if not columns.missing(head[place][1]):
+            return place if _only_title_above(head, place) else None
+    return None
+
+
+def likeliest_header(head: Sequence[Cells]) -> int | None:
+    """The row to quote when none has the columns that the job needs."""
+    return find_header(head, Columns())
+
+
+def _only_title_above(head: Sequence[Cells], place: int) -> bool:
+    """Rows that could be data must not be dropped: a title is set off by an empty row, or is narrower."""
+    above = [filled(cells) for _, cells in head[:place]]
+    columns = filled(head[place][1])
+    return all(count < columns for count in above) or (above[-1] == 0 and (columns > 1 or sum(above) <= 2))
+
+
+def _first_below_title(head: Sequence[Cells], places: list[int]) -> int | None:
+    """With no names to look for, only a row that the table cannot fit under is taken for a title."""
+    if not places or heads_table(head, places[0]):
+        return places[0] if places else None
+    for place in places[1:]:
+        cells, above = head[place][1], head[place - 1][1]
+        # A spreadsheet pads its title with empty cells; a person leaves an empty row below it.
+        set_off = not filled(above) or (len(above) >= len(cells) and filled(above) == 1)
+        widest_above = max(filled(other) for _, other in head[:place])
+        if set_off and filled(cells) > widest_above and heads_table(head, place):
+            return place
+    return places[0]
+
+
+def header_names(row: Cells, columns: Columns) -> list[str]:
+    """The header's cells, with a name for each unnamed column, once they are known to suit the job."""
+    line, cells = row
+    if width(cells) > MAX_COLUMNS:
+        raise BadInput(TOO_WIDE, line)
+    names = [cell if cell.strip() else f"column_{n}" for n, cell in enumerate(cells[: width(cells)], 1)]
+    columns.match(names, line)
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise BadInput(f"{count} columns are named {name!r}. Give each its own name.", line)
+    return names

@@ -1,0 +1,142 @@
+"""Finished rows on their way to the results, in whatever order they finish.
+
+There is one part file for each chunk of the input, so that sorting never needs more than one file.
+A file is a series of blocks, each a length and a MessagePack array of outcomes. MessagePack keeps
+the infinite log-probabilities that JSON would lose.
+"""
+
+import shutil
+import struct
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from .cells import mended, plain
+from .limits import CHUNK_SIZE
+from .staging import StagedInput
+
+_LENGTH = struct.Struct(">Q")
+_ARRAY = struct.Struct(">BI")  # MessagePack's "array 32": a marker and the number of items
+_ARRAY_MARKER = 0xDD
+
+
+class Outcome(msgspec.Struct, array_like=True, gc=False):
+    """What became of one input row under one variant. A row without outputs still gets a result row."""
+
+    index: int
+    variant: int
+    outputs: list[dict[str, Any]]
+    status: str
+    error: str | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None
+
+
+class PartWriter:
+    """Collects outcomes in `folder`, which it empties first."""
+
+    def __init__(self, folder: Path, staged: StagedInput) -> None:
+        if folder.exists():
+            shutil.rmtree(folder)
+        folder.mkdir(parents=True)
+        self._folder = folder
+        self._starts = staged.chunk_starts
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._held: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._held_size = 0
+        self._written: dict[int, int] = {}
+
+    def add(self, outcome: Outcome) -> None:
+        """Raises TypeError, and adds nothing, if an output holds a value that cannot be a cell."""
+        try:
+            try:
+                record = self._encode(plain(outcome))
+            except UnicodeEncodeError:
+                record = self._encode(mended(plain(outcome)))
+        except OverflowError:
+            raise TypeError("An integer of more than 64 bits cannot be a cell; return it as text") from None
+        self._held[bisect_right(self._starts, outcome.index) - 1].append(record)
+        self._held_size += len(record)
+        if self._held_size > CHUNK_SIZE:
+            self.flush()
+
+    def flush(self) -> None:
+        """After an OSError, such as a full disk, what was not written is still held."""
+        for number, records in list(self._held.items()):
+            block = b"".join([_ARRAY.pack(_ARRAY_MARKER, len(records)), *records])
+            path = _part_path(self._folder, number)
+            with path.open("r+b" if number in self._written else "wb") as file:
+                file.seek(self._written.get(number, 0))  # over whatever a failed write left
+                file.write(_LENGTH.pack(len(block)) + block)
+                end = file.tell()
+            self._written[number] = end
+            del self._held[number]
+        self._held_size = 0
+
+
+def _part_path(folder: Path, number: int) -> Path:
+    return folder / f"{number:06}.part"
+
+
+class Part:
+    """The outcomes that one chunk of the input has now. Later ones, and a torn last block, are left out."""
+
+    _decode_block = msgspec.msgpack.Decoder(list[Outcome]).decode
+    _decode_one = msgspec.msgpack.Decoder(Outcome).decode
+
+    def __init__(self, folder: Path, number: int) -> None:
+        self.number = number
+        self._path = _part_path(folder, number)
+        self.size = self._path.stat().st_size if self._path.exists() else 0
+
+    def _blocks(self) -> Iterator[tuple[int, bytes]]:
+        with self._path.open("rb") as file:
+            while (start := file.tell() + _LENGTH.size) <= self.size:
+                (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+                if start + length > self.size:
+                    return
+                yield start, file.read(length)
+
+    def unordered(self) -> Iterator[list[Outcome]]:
+        return (self._decode_block(block) for _, block in self._blocks())
+
+    def ordered(self) -> Iterator[list[Outcome]]:
+        """By row and then variant, in pieces of bounded size."""
+        if self.size > CHUNK_SIZE:
+            yield from self._ordered_from_disk()
+        elif outcomes := [outcome for block in self.unordered() for outcome in block]:
+            yield sorted(outcomes, key=attrgetter("index", "variant"))
+
+    def _ordered_from_disk(self) -> Iterator[list[Outcome]]:
+        piece, size = [], 0
+        with self._path.open("rb", buffering=0) as file:
+            for _, _, start, length in sorted(self._spans()):
+                file.seek(start)
+                piece.append(self._decode_one(file.read(length)))
+                size += length
+                if size > CHUNK_SIZE:
+                    yield piece
+                    piece, size = [], 0
+        if piece:
+            yield piece
+
+    def _spans(self) -> Iterator[tuple[int, int, int, int]]:
+        for start, block in self._blocks():
+            start += _ARRAY.size
+            for record in msgspec.msgpack.decode(block, type=list[msgspec.Raw]):
+                place = msgspec.msgpack.decode(record, type=_Place)
+                yield place.index, place.variant, start, len(record)
+                start += len(record)
+
+
+class _Place(msgspec.Struct, array_like=True):
+    """The start of an outcome, read without the rest."""
+
+    index: int
+    variant: int

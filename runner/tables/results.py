@@ -1,0 +1,152 @@
+"""Joining the input and the outcomes into one Parquet file, a piece at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .columns import job_view
+from .limits import CHUNK_SIZE
+from .names import ResultNames, name_columns, own_names
+from .parts import Outcome, Part
+from .shapes import Shape, declared_shape, to_series, widen
+from .staging import StagedInput
+from .writing import replacing
+
+if TYPE_CHECKING:
+    import polars as pl
+
+__all__ = ["ResultNames", "scan_results", "write_results"]
+
+_NO_OUTPUTS: list[dict[str, Any]] = [{}]
+
+
+def write_results(
+    staged: StagedInput,
+    parts_folder: Path,
+    target: Path,
+    *,
+    adds: Mapping[str, Any],
+    variants: Sequence[Mapping[str, str]],
+    optional: Sequence[str] = (),
+) -> ResultNames:
+    """Write the rows that have an outcome, in input order and then variant order, one row an output."""
+    from polars.io.plugins import register_io_source
+
+    parts = [Part(parts_folder, number) for number in range(len(staged.chunk_starts))]
+    parts = [part for part in parts if part.size]
+    shapes = _output_shapes(parts, adds)
+    for name in optional:
+        if name in shapes and name in staged.matching and _repeats_input(name, parts, staged):
+            del shapes[name]
+    view = job_view(staged.headers, staged.matching)
+    names = name_columns(staged.headers, view, dict.fromkeys(chain.from_iterable(variants)), shapes)
+    table = _Table(staged, shapes, variants, names)
+    pieces = register_io_source(lambda *_: table.pieces(parts), schema=table.schema())
+    with replacing(target) as draft:
+        pieces.sink_parquet(draft, row_group_size=8192)
+    return names
+
+
+def scan_results(path: Path, names: ResultNames) -> "pl.LazyFrame":
+    """The results under the names that the job knows, whatever the input's headers were."""
+    import polars as pl
+
+    table = pl.scan_parquet(path, glob=False)
+    # By position, since Polars reads a name such as "*" or "^a$" as a pattern.
+    places = {name: place for place, name in enumerate(table.collect_schema())}
+    return table.select(pl.nth(places[name]).alias(own) for own, name in own_names(names).items())
+
+
+def _output_shapes(parts: list[Part], adds: Mapping[str, Any]) -> dict[str, Shape]:
+    shapes = {name: declared_shape(annotation) for name, annotation in adds.items()}
+    # Undeclared columns are put in order of their first row, not of which row happened to finish first.
+    first_seen: dict[str, tuple[int, int, int]] = {}
+    for outcomes in chain.from_iterable(part.unordered() for part in parts):
+        outputs = [output for outcome in outcomes for output in outcome.outputs]
+        for name in set().union(*outputs):
+            shapes[name] = widen(shapes.get(name), [output.get(name) for output in outputs])
+            if name not in adds:
+                first = _first_place(name, outcomes)
+                first_seen[name] = min(first_seen.get(name, first), first)
+    return {name: shapes[name] for name in (*adds, *sorted(first_seen, key=first_seen.__getitem__))}
+
+
+def _first_place(name: str, outcomes: list[Outcome]) -> tuple[int, int, int]:
+    index, variant, keys = min(
+        (outcome.index, outcome.variant, list(output))
+        for outcome in outcomes
+        for output in outcome.outputs
+        if name in output
+    )
+    return index, variant, keys.index(name)
+
+
+def _repeats_input(name: str, parts: list[Part], staged: StagedInput) -> bool:
+    for part in parts:
+        cells = staged.chunk(part.number).columns[staged.matching[name]]
+        start = staged.chunk_starts[part.number]
+        for outcome in chain.from_iterable(part.unordered()):
+            cell = cells[outcome.index - start]
+            if any(output.get(name, cell) != cell for output in outcome.outputs):
+                return False
+    return True
+
+
+class _Table:
+    """Builds pieces of the results, all with the same schema."""
+
+    def __init__(
+        self,
+        staged: StagedInput,
+        shapes: dict[str, Shape],
+        variants: Sequence[Mapping[str, str]],
+        names: ResultNames,
+    ) -> None:
+        self._staged, self._shapes, self._variants, self._names = staged, shapes, variants, names
+
+    def schema(self) -> "pl.Schema":
+        return self._staged.frame(0).clear().hstack(self._added([])[1]).schema
+
+    def pieces(self, parts: list[Part]) -> Iterator["pl.DataFrame"]:
+        for part in parts:
+            inputs = self._staged.frame(part.number)
+            start = self._staged.chunk_starts[part.number]
+            for outcomes in part.ordered():
+                indices, added = self._added(outcomes)
+                # A long input row is repeated for each of its outputs, so the piece may need splitting.
+                step = max(1, CHUNK_SIZE * inputs.height // max(1, int(inputs.estimated_size())))
+                for at in range(0, len(indices), step):
+                    rows = inputs[indices[at : at + step] - start]
+                    yield rows.hstack([column[at : at + step] for column in added])
+
+    def _added(self, outcomes: list[Outcome]) -> tuple["pl.Series", list["pl.Series"]]:
+        """For each result row its input row's index, and the columns that follow the input's."""
+        outputs = [output for outcome in outcomes for output in outcome.outputs or _NO_OUTPUTS]
+        rows = outcomes if len(outputs) == len(outcomes) else list(_one_per_output(outcomes))
+        statuses = self._names["statuses"]
+        columns = [
+            *(
+                to_series(name, [self._variants[row.variant].get(key) for row in rows], "str")
+                for key, name in self._names["variants"].items()
+            ),
+            *(
+                to_series(name, [output.get(key) for output in outputs], self._shapes[key])
+                for key, name in self._names["outputs"].items()
+            ),
+            to_series(statuses["status"], [row.status for row in rows], "str"),
+            to_series(statuses["error"], [row.error for row in rows], "str"),
+            to_series(statuses["input_tokens"], [row.input_tokens for row in rows], "int"),
+            to_series(statuses["output_tokens"], [row.output_tokens for row in rows], "int"),
+            to_series(statuses["cost"], [row.cost for row in rows], "float"),
+        ]
+        return to_series("", [row.index for row in rows], "int"), columns
+
+
+def _one_per_output(outcomes: list[Outcome]) -> Iterator[Outcome]:
+    """Tokens and cost stand on a row's first output only, so that their sums are right."""
+    for outcome in outcomes:
+        yield outcome
+        cost = None if outcome.cost is None else 0.0
+        free = Outcome(outcome.index, outcome.variant, [], outcome.status, outcome.error, 0, 0, cost)
+        yield from [free] * (len(outcome.outputs) - 1)

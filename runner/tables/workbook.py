@@ -1,0 +1,58 @@
+"""Excel and OpenDocument workbooks, read as the text that their cells show."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import chain, islice
+from typing import IO, Any
+
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
+
+from ..errors import unknown_name
+from .chunks import Cells, Chunk, grid_chunks
+from .columns import Columns
+from .header import HEAD_ROWS, find_header, header_names, likeliest_header
+from .limits import BadInput
+
+
+def workbook_chunks(file: IO[bytes], columns: Columns, sheet: str | None) -> Iterator[Chunk]:
+    try:
+        rows = _rows(_choose_sheet(CalamineWorkbook.from_filelike(file), columns, sheet))
+    except CalamineError as error:
+        raise BadInput(f"This is not a workbook that can be read: {error}.") from None
+    head = list(islice(rows, HEAD_ROWS))
+    place = find_header(head, columns)
+    if place is None and (place := likeliest_header(head)) is None:
+        raise BadInput("There are no rows.")
+    yield from grid_chunks(header_names(head[place], columns), chain(head[place + 1 :], rows))
+
+
+def _choose_sheet(book: CalamineWorkbook, columns: Columns, name: str | None) -> CalamineSheet:
+    """The named sheet, or the only visible one that has the job's columns."""
+    if name is not None:
+        if name not in book.sheet_names:
+            raise BadInput(unknown_name("sheet", name, book.sheet_names))
+        return book.get_sheet_by_name(name)
+    visible = [about.name for about in book.sheets_metadata if about.visible == SheetVisibleEnum.Visible]
+    sheets = [sheet for sheet in map(book.get_sheet_by_name, visible) if sheet.start is not None]
+    if not sheets:
+        raise BadInput("There are no rows.")
+    fitting = [s for s in sheets if find_header(list(islice(_rows(s), HEAD_ROWS)), columns) is not None]
+    if len(fitting) > 1:
+        names = ", ".join(repr(sheet.name) for sheet in fitting)
+        raise BadInput(f"The rows could be in any of the sheets {names}. Choose one with --sheet NAME.")
+    return (fitting or sheets)[0]
+
+
+def _rows(sheet: CalamineSheet) -> Iterator[Cells]:
+    if sheet.start is not None:
+        for number, cells in enumerate(sheet.iter_rows(), 1):
+            yield number, [cell if type(cell) is str else _as_text(cell) for cell in cells]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, float):
+        # A spreadsheet shows 15 digits, so 0.1 + 0.2 reads as 0.3 and 7 as 7.
+        return str(int(value)) if value.is_integer() and abs(value) < 2**53 else f"{value:.15g}"
+    return value.isoformat(" ") if isinstance(value, datetime) else str(value)
