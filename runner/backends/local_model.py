@@ -1,0 +1,197 @@
+"""The `local` backend's side in a pool worker: a hub model that answers batches of chat requests."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+import transformers
+from jinja2 import TemplateError
+from torch import Tensor
+
+from ..errors import RowError, UsageError
+from ..pool.weights import weights_folder
+from .local_steps import CausalSteps, Seq2SeqSteps
+from .local_t5 import T5FirstToken
+
+# T5's positions are relative and set no limit; Flan-T5 was trained on prompts up to this long.
+RELATIVE_POSITION_LIMIT = 2048
+# Padded prompt tokens in one pass. A CPU is fastest while a layer's activations stay in its caches.
+PASS_TOKENS = {"cpu": 2048, "cuda": 32768}
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The request parameters that a local model honours."""
+
+    max_completion_tokens: int = 256
+    temperature: float = 0.0
+    top_p: float = 1.0
+    stop: str | list[str] = field(default_factory=list)
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+
+@dataclass
+class Draft:
+    """One reply while it is being written."""
+
+    prompt: list[int]
+    generator: torch.Generator
+    room: int
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[dict[str, Any]] = field(default_factory=list)
+    text: str = ""
+    finish_reason: str | None = None
+
+
+class LocalModel:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.seq2seq: bool = model.config.is_encoder_decoder
+        self.limit: int = getattr(model.config, "max_position_embeddings", RELATIVE_POSITION_LIMIT)
+        self.first_token = T5FirstToken(model) if model.config.model_type == "t5" else None
+        ends = model.generation_config.eos_token_id
+        self.ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
+        self.token_text = cache(lambda token: tokenizer.decode([token]))
+
+    def __call__(self, batch: list[list[Any]], **parameters: Any) -> list[dict[str, Any]]:
+        decoding = Decoding(**parameters)
+        drafts = [self._start(messages, seed, decoding) for messages, seed in batch]
+        for group in _passes(drafts, PASS_TOKENS[self.model.device.type]):
+            self._write(group, decoding)
+        return [
+            {
+                "text": draft.text,
+                "finish_reason": draft.finish_reason,
+                "input_tokens": len(draft.prompt),
+                "output_tokens": len(draft.tokens),
+                "logprobs": draft.logprobs if decoding.logprobs else None,
+            }
+            for draft in drafts
+        ]
+
+    def _start(self, messages: list[dict[str, Any]], seed: int, decoding: Decoding) -> Draft:
+        prompt = self._tokenize(messages)
+        room = self.limit if self.seq2seq else self.limit - len(prompt)
+        if len(prompt) > self.limit or room < 1:
+            raise RowError(f"The prompt has {len(prompt)} tokens, too long for this model's {self.limit}.")
+        if not prompt:
+            raise RowError("The prompt is empty.")
+        generator = torch.Generator().manual_seed(seed % 2**63)
+        return Draft(prompt, generator, min(room, decoding.max_completion_tokens))
+
+    def _tokenize(self, messages: list[dict[str, Any]]) -> list[int]:
+        turns = [_plain_turn(message) for message in messages]
+        if self.tokenizer.chat_template is None:
+            return list(self.tokenizer.encode("\n\n".join(turn["content"] for turn in turns)))
+        try:
+            return list(self.tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"])
+        except TemplateError as error:
+            raise RowError(f"The model's chat template refuses these messages: {error}") from error
+
+    def _write(self, drafts: list[Draft], decoding: Decoding) -> None:
+        ids, mask = self._pad([draft.prompt for draft in drafts])
+        if self.first_token and decoding.max_completion_tokens == 1:
+            self._extend(drafts, self.first_token(ids, mask), decoding)
+            return
+        steps = (Seq2SeqSteps if self.seq2seq else CausalSteps)(self.model, ids, mask)
+        while True:
+            self._extend(drafts, steps.logits(), decoding)
+            rows = [row for row, draft in enumerate(drafts) if draft.finish_reason is None]
+            if not rows:
+                return
+            drafts = [drafts[row] for row in rows]
+            steps.advance(ids.new_tensor(rows), ids.new_tensor([draft.tokens[-1] for draft in drafts]))
+
+    def _pad(self, prompts: list[list[int]]) -> tuple[Tensor, Tensor]:
+        ids = torch.nn.utils.rnn.pad_sequence(
+            [torch.tensor(prompt) for prompt in prompts],
+            batch_first=True,
+            padding_value=-1,
+            padding_side="right" if self.seq2seq else "left",
+        ).to(self.model.device)
+        return ids.clamp(min=0), ids >= 0
+
+    def _extend(self, drafts: list[Draft], logits: Tensor, decoding: Decoding) -> None:
+        """Add one token to each draft, and finish those that end with it."""
+        tokens = _choose(logits, drafts, decoding)
+        if decoding.logprobs:
+            for draft, entry in zip(drafts, self._describe(logits, tokens, decoding), strict=True):
+                draft.logprobs.append(entry)
+        stops = [decoding.stop] if isinstance(decoding.stop, str) else decoding.stop
+        for draft, token in zip(drafts, tokens.tolist(), strict=True):
+            draft.tokens.append(token)
+            if token in self.ends:
+                draft.finish_reason = "stop"
+            elif len(draft.tokens) >= draft.room:
+                draft.finish_reason = "length"
+            if stops or draft.finish_reason:
+                draft.text = self.tokenizer.decode(draft.tokens, skip_special_tokens=True)
+            if cuts := [draft.text.index(stop) for stop in stops if stop and stop in draft.text]:
+                draft.text, draft.finish_reason = draft.text[: min(cuts)], "stop"
+
+    def _describe(self, logits: Tensor, tokens: Tensor, decoding: Decoding) -> Iterator[dict[str, Any]]:
+        logprobs = logits.log_softmax(-1)
+        listed = torch.cat([tokens[:, None], logprobs.topk(decoding.top_logprobs).indices], dim=1)
+        for ids, values in zip(listed.tolist(), logprobs.gather(1, listed).tolist(), strict=True):
+            chosen, *top = (
+                {"token": self.token_text(token), "logprob": value}
+                for token, value in zip(ids, values, strict=True)
+            )
+            yield {**chosen, "top_logprobs": top}
+
+
+def _plain_turn(message: dict[str, Any]) -> dict[str, str]:
+    content = message.get("content") or ""
+    if not isinstance(content, str):
+        if any(part.get("type") != "text" for part in content):
+            raise RowError("A local model reads text only, and this message has another kind of part.")
+        content = "".join(part["text"] for part in content)
+    return {"role": "system" if message["role"] == "developer" else message["role"], "content": content}
+
+
+def _passes(drafts: list[Draft], budget: int) -> Iterator[list[Draft]]:
+    """Groups of like length, each within `budget` tokens once padded."""
+    waiting = sorted(drafts, key=lambda draft: len(draft.prompt), reverse=True)
+    while waiting:
+        count = max(1, budget // len(waiting[0].prompt))
+        yield waiting[:count]
+        waiting = waiting[count:]
+
+
+def _choose(logits: Tensor, drafts: list[Draft], decoding: Decoding) -> Tensor:
+    if not decoding.temperature:
+        return logits.argmax(-1)
+    chances = (logits / decoding.temperature).softmax(-1)
+    if decoding.top_p < 1:
+        ranked, order = chances.sort(descending=True)
+        chances = chances.scatter(1, order, ranked * (ranked.cumsum(-1) - ranked <= decoding.top_p))
+    # Each draft draws from its own generator, so its reply does not depend on its batch.
+    draws = [
+        torch.multinomial(row, 1, generator=draft.generator)
+        for row, draft in zip(chances.cpu(), drafts, strict=True)
+    ]
+    return torch.cat(draws).to(logits.device)
+
+
+def load(device: str, name: str, precision: str) -> LocalModel:
+    """The pool's loader. Batch items are `[messages, seed]`."""
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    folder = weights_folder(name)
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder)
+        kind = (
+            transformers.AutoModelForSeq2SeqLM
+            if config.is_encoder_decoder
+            else transformers.AutoModelForCausalLM
+        )
+        if config.model_type == "t5" and config.dense_act_fn == "gelu_new":
+            config.dense_act_fn = "gelu_pytorch_tanh"  # the same function in one kernel instead of eight
+        model: Any = kind.from_pretrained(folder, config=config, dtype=getattr(torch, precision))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{name} cannot be loaded as a language model: {error}") from error
+    return LocalModel(model.to(device).eval(), tokenizer)
