@@ -1,7 +1,7 @@
 """Parquet files and Polars frames, whose columns keep their own types."""
 
-import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import polars as pl
 
@@ -14,31 +14,40 @@ from .limits import (
     TOO_LARGE,
     TOO_WIDE,
     BadInput,
+    rows_per_chunk,
 )
 
-
-def parquet_chunks(file: io.BufferedReader) -> Iterator[pl.DataFrame]:
-    return frame_chunks(pl.scan_parquet(file))
+_CHUNKS_A_READ = 8
 
 
-def frame_chunks(source: pl.DataFrame | pl.LazyFrame) -> Iterator[pl.DataFrame]:
+def frame_chunks(source: Path | pl.DataFrame | pl.LazyFrame) -> Iterator[pl.DataFrame]:
+    first = 1
     try:
-        schema = source.collect_schema()
-        if len(schema) > MAX_COLUMNS:
-            raise BadInput(TOO_WIDE)
-        if objects := [name for name, dtype in schema.items() if dtype == pl.Object]:
-            raise BadInput(f"The column {objects[0]!r} holds Python objects, which a table cannot store.")
-        batches = (
-            source.iter_slices(CHUNK_ROWS)
-            if isinstance(source, pl.DataFrame)
-            else source.collect_batches(chunk_size=CHUNK_ROWS)
-        )
-        first = 1
-        for batch in batches:
-            yield from _bounded(batch, first)
-            first += batch.height
+        for batch in batches(source):
+            if batch.width > MAX_COLUMNS:
+                raise BadInput(TOO_WIDE)
+            if objects := [name for name, dtype in batch.schema.items() if dtype == pl.Object]:
+                raise BadInput(f"The column {objects[0]!r} holds Python objects, which a table cannot store.")
+            for rows in batch.iter_slices(CHUNK_ROWS):
+                yield from _bounded(rows, first)
+                first += rows.height
     except pl.exceptions.PolarsError as error:
         raise BadInput(f"The table cannot be read: {str(error).splitlines()[0]}") from None
+
+
+def batches(source: Path | pl.DataFrame | pl.LazyFrame) -> Iterable[pl.DataFrame]:
+    if isinstance(source, Path):
+        return _slices(pl.scan_parquet(source, glob=False))
+    return [source] if isinstance(source, pl.DataFrame) else source.collect_batches(lazy=True)
+
+
+def _slices(table: pl.LazyFrame) -> Iterator[pl.DataFrame]:
+    """Streaming would read many row groups ahead, which is a lot of memory when rows are long."""
+    start, length = 0, 256
+    while (batch := table.slice(start, length).collect()).height:
+        yield batch
+        start += batch.height
+        length = _CHUNKS_A_READ * rows_per_chunk(batch.estimated_size() / batch.height)
 
 
 def _bounded(frame: pl.DataFrame, first: int) -> Iterator[pl.DataFrame]:

@@ -56,7 +56,9 @@ def _first_below_title(head: Sequence[Cells], places: list[int]) -> int | None:
     for place in places[1:]:
         cells, above = head[place][1], head[place - 1][1]
         # A spreadsheet pads its title with empty cells; a person leaves an empty row below it.
-        set_off = not filled(above) or (len(above) >= len(cells) and filled(above) == 1)
+        padded = len(above) >= len(cells) and filled(above) == 1
+        prose = any(cell.startswith(" ") for cell in cells)
+        set_off = padded or not (filled(above) or prose)
         widest_above = max(filled(other) for _, other in head[:place])
         if set_off and filled(cells) > widest_above and heads_table(head, place):
             return place

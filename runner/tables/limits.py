@@ -26,6 +26,10 @@ class BadInput(UsageError):
         self.line = line
 
 
+def rows_per_chunk(row_size: float) -> int:
+    return max(1, int(CHUNK_SIZE / (row_size + CELL_SIZE)))
+
+
 def nested_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING + 1):

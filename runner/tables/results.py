@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .columns import job_view
-from .limits import CHUNK_SIZE
+from .limits import rows_per_chunk
 from .names import ResultNames, name_columns, own_names
 from .parts import Outcome, Part
 from .shapes import Shape, declared_shape, to_series, widen
@@ -35,7 +35,7 @@ def write_results(
 
     parts = [Part(parts_folder, number) for number in range(len(staged.chunk_starts))]
     parts = [part for part in parts if part.size]
-    shapes = _output_shapes(parts, adds)
+    shapes, widest_outputs = _survey(parts, adds)
     for name in optional:
         if name in shapes and name in staged.matching and _repeats_input(name, parts, staged):
             del shapes[name]
@@ -44,7 +44,7 @@ def write_results(
     table = _Table(staged, shapes, variants, names)
     pieces = register_io_source(lambda *_: table.pieces(parts), schema=table.schema())
     with replacing(target) as draft:
-        pieces.sink_parquet(draft, row_group_size=8192)
+        pieces.sink_parquet(draft, row_group_size=rows_per_chunk(staged.row_size + widest_outputs))
     return names
 
 
@@ -58,18 +58,24 @@ def scan_results(path: Path, names: ResultNames) -> "pl.LazyFrame":
     return table.select(pl.nth(places[name]).alias(own) for own, name in own_names(names).items())
 
 
-def _output_shapes(parts: list[Part], adds: Mapping[str, Any]) -> dict[str, Shape]:
+def _survey(parts: list[Part], adds: Mapping[str, Any]) -> tuple[dict[str, Shape], int]:
+    """The shape of each of the job's columns, and the bytes an output takes where they are largest."""
     shapes = {name: declared_shape(annotation) for name, annotation in adds.items()}
     # Undeclared columns are put in order of their first row, not of which row happened to finish first.
     first_seen: dict[str, tuple[int, int, int]] = {}
-    for outcomes in chain.from_iterable(part.unordered() for part in parts):
-        outputs = [output for outcome in outcomes for output in outcome.outputs]
-        for name in set().union(*outputs):
-            shapes[name] = widen(shapes.get(name), [output.get(name) for output in outputs])
-            if name not in adds:
-                first = _first_place(name, outcomes)
-                first_seen[name] = min(first_seen.get(name, first), first)
-    return {name: shapes[name] for name in (*adds, *sorted(first_seen, key=first_seen.__getitem__))}
+    widest = 0
+    for part in parts:
+        count = 0
+        for outcomes in part.unordered():
+            outputs = [output for outcome in outcomes for output in outcome.outputs or _NO_OUTPUTS]
+            count += len(outputs)
+            for name in set().union(*outputs):
+                shapes[name] = widen(shapes.get(name), [output.get(name) for output in outputs])
+                if name not in adds:
+                    first = _first_place(name, outcomes)
+                    first_seen[name] = min(first_seen.get(name, first), first)
+        widest = max(widest, part.size // max(1, count))
+    return {name: shapes[name] for name in (*adds, *sorted(first_seen, key=first_seen.__getitem__))}, widest
 
 
 def _first_place(name: str, outcomes: list[Outcome]) -> tuple[int, int, int]:
@@ -109,13 +115,13 @@ class _Table:
         return self._staged.frame(0).clear().hstack(self._added([])[1]).schema
 
     def pieces(self, parts: list[Part]) -> Iterator["pl.DataFrame"]:
+        # A long input row is repeated for each of its outputs, so a piece may need splitting.
+        step = rows_per_chunk(self._staged.row_size)
         for part in parts:
             inputs = self._staged.frame(part.number)
             start = self._staged.chunk_starts[part.number]
             for outcomes in part.ordered():
                 indices, added = self._added(outcomes)
-                # A long input row is repeated for each of its outputs, so the piece may need splitting.
-                step = max(1, CHUNK_SIZE * inputs.height // max(1, int(inputs.estimated_size())))
                 for at in range(0, len(indices), step):
                     rows = inputs[indices[at : at + step] - start]
                     yield rows.hstack([column[at : at + step] for column in added])

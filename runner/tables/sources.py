@@ -54,12 +54,13 @@ class Reader:
             with ExitStack() as stack:
                 file = stack.enter_context(path.open("rb"))
                 if file.peek(2).startswith(_GZIP):
-                    file = stack.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=file)))  # type: ignore[arg-type]
-                yield from self._read(file, Path(path.name.lower().removesuffix(".gz")).suffix)
+                    file = stack.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=file)))
+                yield from self._read(file, path)
         except (OSError, EOFError, zlib.error) as error:
             raise BadInput(f"The file cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
-    def _read(self, file: io.BufferedReader, suffix: str) -> Iterator["Chunk | pl.DataFrame"]:
+    def _read(self, file: io.BufferedReader, path: Path) -> Iterator["Chunk | pl.DataFrame"]:
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         start = file.peek(1024)[:1024]
         if start.startswith(_WORKBOOKS) or suffix in (".xlsx", ".xlsm", ".xlsb", ".ods"):
             from .workbook import workbook_chunks
@@ -68,9 +69,9 @@ class Reader:
         if self._sheet is not None:
             raise BadInput("--sheet is for workbooks, and this is not one.")
         if start.startswith(_PARQUET + b"\x15") or suffix == ".parquet":
-            from .frames import parquet_chunks
+            from .frames import frame_chunks
 
-            return parquet_chunks(file)
+            return frame_chunks(path)
         self._unit = "line"
         text = open_text(file)
         opening = start.decode(text.encoding, "ignore").lstrip()[:1]

@@ -18,6 +18,7 @@ from .columns import Columns, job_view
 from .limits import BadInput
 from .shapes import to_series, widen
 from .sources import Reader, Source
+from .writing import replacing
 
 if TYPE_CHECKING:
     import polars as pl
@@ -35,6 +36,7 @@ class _Manifest(msgspec.Struct):
     shapes: dict[str, Any] = {}  # by header, in the file's order
     matching: dict[str, str] = {}
     chunk_rows: list[int] = []
+    row_size: int = 0  # bytes a row, in the chunk where they are largest
 
 
 class StagedInput:
@@ -50,6 +52,7 @@ class StagedInput:
             raise UsageError(f"{folder} has format {manifest.format}, and this nightmill reads {FORMAT}.")
         self._typed, self._shapes = manifest.typed, manifest.shapes
         self.digest = manifest.digest
+        self.row_size = manifest.row_size
         self.headers = list(manifest.shapes)
         self.matching = manifest.matching
         *self.chunk_starts, self.row_count = accumulate(manifest.chunk_rows, initial=0)
@@ -75,7 +78,9 @@ class StagedInput:
         if self._typed:
             return pl.read_parquet(_chunk_path(self._folder, number, typed=True).read_bytes())
         columns = self.chunk(number).columns
-        return pl.DataFrame([to_series(name, columns[name], shape) for name, shape in self._shapes.items()])
+        return pl.DataFrame(
+            {name: to_series(name, columns[name], shape) for name, shape in self._shapes.items()}
+        )
 
     def _rows(self, chunk: Chunk) -> list[Row]:
         view = job_view(self.headers, self.matching)
@@ -132,11 +137,12 @@ def _copy(reader: Reader, folder: Path, columns: Columns) -> _Manifest:
         else:
             # By row, since Polars may split the same table differently next time.
             cells = encoder.encode_lines(chunk.rows())
-            with path.open("wb") as file:
-                chunk.write_parquet(file, compression="lz4", statistics=False)
+            with replacing(path) as draft:
+                chunk.write_parquet(draft, compression="lz4", statistics=False)
             manifest.shapes = dict.fromkeys(chunk.columns)
             manifest.chunk_rows.append(chunk.height)
         digest.update(cells)
+        manifest.row_size = max(manifest.row_size, len(cells) // manifest.chunk_rows[-1])
     if not manifest.shapes:
         raise BadInput("There are no rows.")
     manifest.matching = columns.match(list(manifest.shapes), first_line)

@@ -31,9 +31,10 @@ def _choose_sheet(book: CalamineWorkbook, columns: Columns, name: str | None) ->
     if name is not None:
         if name not in book.sheet_names:
             raise BadInput(unknown_name("sheet", name, book.sheet_names))
-        return book.get_sheet_by_name(name)
+        return book.get_sheet_by_name(name, load_merged_cells=False)
     visible = [about.name for about in book.sheets_metadata if about.visible == SheetVisibleEnum.Visible]
-    sheets = [sheet for sheet in map(book.get_sheet_by_name, visible) if sheet.start is not None]
+    sheets = [_choose_sheet(book, columns, title) for title in visible]
+    sheets = [sheet for sheet in sheets if sheet.start is not None]
     if not sheets:
         raise BadInput("There are no rows.")
     fitting = [s for s in sheets if find_header(list(islice(_rows(s), HEAD_ROWS)), columns) is not None]
@@ -45,7 +46,7 @@ def _choose_sheet(book: CalamineWorkbook, columns: Columns, name: str | None) ->
 
 def _rows(sheet: CalamineSheet) -> Iterator[Cells]:
     if sheet.start is not None:
-        for number, cells in enumerate(sheet.iter_rows(), 1):
+        for number, cells in enumerate(sheet.iter_rows(preserve_errors=True), 1):
             yield number, [cell if type(cell) is str else _as_text(cell) for cell in cells]
 
 
