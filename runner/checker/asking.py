@@ -1,0 +1,74 @@
+"""Putting one question to a model, with request parameters that suit the backend."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from .. import Context, Refused
+from .rules import Check
+from .verdict import Answer, check_answer
+from .wording import Triple
+
+# These refuse a temperature unless reasoning is off, and spend part of any output limit on reasoning.
+_REASONING_MODEL = re.compile(r"(?:^|/)(?:gpt-(?:[5-9]|\d\d\b(?!-turbo))|o\d)")
+# Output limits for a bare answer and for reasoning. They only keep a rambling model short.
+_LOCAL_LIMITS, _SERVED_LIMITS = (16, 256), (256, 2048)
+
+
+def _defaults(ctx: Context[Any], model: str | None, long: bool, temperature: float) -> dict[str, Any]:
+    """The paper's temperature and an output limit, where the model takes them and the run sets none."""
+    effort = ctx.parameters.get("reasoning_effort")
+    if effort != "none" and (effort or _REASONING_MODEL.search(model or ctx.model)):
+        return {}
+    defaults: dict[str, Any] = {"temperature": temperature}
+    if "max_tokens" not in ctx.parameters:
+        limits = _LOCAL_LIMITS if ctx.backend == "local" else _SERVED_LIMITS
+        defaults["max_completion_tokens"] = limits[long]
+    return {name: value for name, value in defaults.items() if name not in ctx.parameters}
+
+
+async def ask_text(
+    ctx: Context[Any], prompt: str, *, model: str | None = None, long: bool = False, temperature: float = 0
+) -> str:
+    """A reply that was cut off still counts if its verdict can be read."""
+    reply = await ctx.ask(prompt, model=model, may_truncate=True, **_defaults(ctx, model, long, temperature))
+    return reply.text
+
+
+async def ask_odds(ctx: Context[Any], prompt: str, answers: tuple[str, str] = ("Yes", "No")) -> float:
+    """Log-odds that the reply begins with the first answer and not the second."""
+    yes, no = await ctx.score(prompt, list(answers))
+    return yes - no
+
+
+def check_prompt(check: Check, triple: Triple) -> str:
+    return check.design.prompt.format(head=triple.head, tail=triple.tail)
+
+
+async def violation_odds(ctx: Context[Any], check: Check, triple: Triple, model: str | None) -> float:
+    """Log-odds of the violating option against the others; plus or minus one for a pattern."""
+    if check.design.pattern:
+        return -1.0 if re.search(check.design.pattern, triple.tail) else 1.0
+    options = check.design.options
+    openings = {name.split()[0]: label for label, names in options.items() for name in (label, *names)}
+    scores = np.array(await ctx.score(check_prompt(check, triple), list(openings), model=model))
+    violating = np.array([label == check.violating for label in openings.values()])
+    return float(np.logaddexp.reduce(scores[violating]) - np.logaddexp.reduce(scores[~violating]))
+
+
+async def ask_check(
+    ctx: Context[Any], check: Check, triple: Triple, model: str | None, parser: str
+) -> Answer:
+    prompt = check_prompt(check, triple)
+
+    async def ask() -> str:
+        try:
+            return await ask_text(ctx, prompt, model=model)
+        except Refused as refusal:  # it vetoes nothing
+            return f"[refused] {refusal}"
+
+    # The store merges identical requests only at temperature 0.
+    greedy = {**ctx.parameters, **_defaults(ctx, model, False, 0)}.get("temperature") == 0
+    reply = await (ask() if greedy else ctx.once(("constraint", model or ctx.model, prompt), ask))
+    return Answer(reply, None) if reply.startswith("[refused]") else check_answer(reply, check, parser)

@@ -1,0 +1,74 @@
+"""Choosing labelled exemplars for a few-shot prompt: at random, or the nearest by embedding (KATE)."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import Context, Model, UsageError, data_path, read_rows, weights_identity
+from .labels import read_label
+from .rules import load_rules
+from .settings import CheckSettings
+from .wording import Triple, make_triple
+
+
+class Exemplar(NamedTuple):
+    triple: Triple
+    label: bool
+    rationale: str = ""
+
+
+@cache
+def exemplar_pool(path: str | None, rules: str | None) -> list[Exemplar]:
+    """The user's labelled triples, or the paper's training exemplars."""
+    source = path or data_path("ckbp/trn_w_assertion_1094.csv")
+    pool = []
+    for number, row in enumerate(read_rows(source, needs=["head", "relation", "tail", "label"]), 1):
+        try:
+            triple = make_triple(load_rules(rules), row["head"], row["relation"], row["tail"])
+            if (label := read_label(row["label"])) is not None:
+                pool.append(Exemplar(triple, label))
+        except UsageError as error:
+            raise UsageError(f"Exemplar {number} of {source}: {error}") from error
+    if not pool:
+        raise UsageError(f"{source} has no labelled triples to use as exemplars.")
+    return pool
+
+
+def random_exemplars(pool: Sequence[Exemplar], triple: Triple, settings: CheckSettings) -> list[Exemplar]:
+    """The draw depends on the triple and not on its place, so a reordered input asks nothing new."""
+    draw = random.Random(f"{settings.exemplar_seed} {triple.head} {triple.relation} {triple.tail}")
+    drawn = draw.sample(pool, min(len(pool), settings.shots + 1))
+    return [exemplar for exemplar in drawn if exemplar.triple != triple][: settings.shots]
+
+
+@cache
+def encoder_model(loader: str, name: str) -> Model:
+    return Model(f"{__package__}.embedding:{loader}", options={"name": name}, identity=weights_identity(name))
+
+
+async def nearest_exemplars(
+    ctx: Context[Any], triple: Triple, settings: CheckSettings, *, same_relation: bool
+) -> list[Exemplar]:
+    """Nearest last, next to the question. The triple itself is never its own exemplar."""
+    pool = exemplar_pool(settings.exemplars, settings.rules)
+    encoder = encoder_model("load_vectors", settings.encoder)
+
+    async def embed_pool() -> NDArray[np.float32]:
+        vectors = await asyncio.gather(*(ctx.compute(encoder, item.triple.statement("s")) for item in pool))
+        return np.array(vectors, dtype=np.float32)
+
+    vectors = await ctx.once(("exemplars", settings.exemplars, settings.rules, settings.encoder), embed_pool)
+    query = np.array(await ctx.compute(encoder, triple.statement("s")), dtype=np.float32)
+    nearest: list[Exemplar] = []
+    for index in np.argsort(-(vectors @ query), kind="stable").tolist():
+        candidate = pool[index].triple
+        if candidate != triple and (not same_relation or candidate.relation == triple.relation):
+            nearest.append(pool[index])
+            if len(nearest) == settings.shots:
+                break
+    return nearest[::-1]

@@ -1,0 +1,55 @@
+"""The `check` job: is a commonsense triple plausible, before and after its relation's constraints?"""
+
+from typing import Any
+
+from .. import Context, job
+from .exemplars import exemplar_pool
+from .judge import Judge, choose_judge
+from .labels import read_label
+from .metrics import check_metrics
+from .rules import load_rules
+from .settings import CheckSettings
+from .wording import make_triple
+
+__all__ = ["CHECK_COLUMNS", "CheckSettings", "check", "check_metrics", "judge"]
+
+CHECK_COLUMNS: dict[str, type] = {
+    "baseline": bool,
+    "plausible": bool,
+    "violated": str,
+    "score": float,
+    "votes": str,
+    "unreadable": int,
+    "answers": str,
+    "judge": str,
+}
+
+
+async def judge(ctx: Context[Any], head: str, relation: str, tail: str) -> dict[str, Any]:
+    """`CHECK_COLUMNS` for one triple. The run's settings must be, or derive from, `CheckSettings`."""
+    triple = make_triple(load_rules(ctx.settings.rules), head, relation, tail)
+
+    async def choose() -> Judge:
+        return choose_judge(ctx.settings, ctx.backend, ctx.model, triple.relation)
+
+    chosen = await ctx.once(("judge", ctx.settings, ctx.model, triple.relation), choose)
+    return await chosen(ctx, triple)
+
+
+def check_row(row: dict[str, Any], settings: CheckSettings) -> None:
+    make_triple(load_rules(settings.rules), row["head"], row["relation"], row["tail"])
+    read_label(row.get("label"))
+    if settings.method in ("few-shot-random", "few-shot-kate", "few-shot-kate-s", "automate-cot"):
+        exemplar_pool(settings.exemplars, settings.rules)
+
+
+@job(
+    needs=["head", "relation", "tail"],
+    optional=["label"],
+    adds=CHECK_COLUMNS,
+    settings=CheckSettings,
+    check_row=check_row,
+    metrics=check_metrics,
+)
+async def check(row: dict[str, Any], ctx: Context[CheckSettings]) -> dict[str, Any]:
+    return await judge(ctx, row["head"], row["relation"], row["tail"])

@@ -1,0 +1,136 @@
+"""How the triples of one relation are judged, once every `auto` in the settings is resolved."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any, cast
+
+from .. import Context, UsageError, weights_identity
+from .asking import ask_check, violation_odds
+from .calibration import Calibration, read_calibration, shipped_calibrations
+from .methods import check_fingerprint, gather_evidence, main_fingerprint, main_votes
+from .rules import Check, load_rules
+from .settings import CheckSettings, reasons_first
+from .verdict import Answer, as_json, conclude
+from .wording import Triple
+
+
+@dataclass(frozen=True)
+class Judge:
+    settings: CheckSettings
+    by_score: bool
+    calibration: Calibration | None
+    checks: list[Check]
+    vetoes: dict[str, float]  # the calibration's cut-offs that hold for this checker model and these checks
+
+    async def __call__(self, ctx: Context[Any], triple: Triple) -> dict[str, Any]:
+        ask = partial(self._ask_check, ctx, triple)
+        if self.by_score:
+            evidence = await gather_evidence(ctx, self.settings, triple)
+            odds = self.calibration.log_odds(evidence) if self.calibration else fmean(evidence.values())
+            score = (1 + math.tanh(odds / 2)) / 2
+            columns = await conclude({"combined": Answer(odds, score >= self.threshold)}, self.checks, ask)
+            columns |= {"score": score, "answers": evidence | columns["answers"]}
+        else:
+            columns = await conclude(await main_votes(ctx, self.settings, triple), self.checks, ask)
+        return columns | {"answers": as_json(columns["answers"]), "judge": self.description}
+
+    @property
+    def threshold(self) -> float:
+        if self.settings.threshold is not None:
+            return self.settings.threshold
+        return self.calibration.threshold if self.calibration else 0.5
+
+    @property
+    def description(self) -> str:
+        how = "calibrated score" if self.calibration else "raw score" if self.by_score else "text"
+        design = "" if self.settings.method == "ensemble" else f", design {self.settings.design}"
+        return f"{self.settings.method}{design}, by {how}"
+
+    async def _ask_check(self, ctx: Context[Any], triple: Triple, check: Check) -> Answer:
+        model = self.settings.checker_model
+        if check.design.pattern or check.name in self.vetoes:
+            odds = await violation_odds(ctx, check, triple, model)
+            return Answer(odds, odds <= self.vetoes.get(check.name, 0.0))
+        return await ask_check(ctx, check, triple, model, self.settings.parser)
+
+
+def model_identity(name: str, backend: str) -> str:
+    """A folder's weights can change under its name, so a calibration is tied to their content."""
+    return weights_identity(name) if backend == "local" and Path(name).exists() else name
+
+
+def _adopt(settings: CheckSettings, calibration: Calibration) -> CheckSettings:
+    """`method=auto` takes the method and the design from the calibration."""
+    if settings.method != "auto":
+        return settings
+    design = calibration.design if settings.design == "all" else settings.design
+    return replace(settings, method=cast(Any, calibration.method), design=cast(Any, design))
+
+
+def _mismatch(calibration: Calibration, settings: CheckSettings, model: str, relation: str) -> str | None:
+    if calibration.model != model:
+        return f"the model {calibration.model}, not {model}"
+    if (calibration.method, calibration.design) != (settings.method, settings.design):
+        return f"method={calibration.method} with design={calibration.design}"
+    if calibration.prompts.get(relation) != main_fingerprint(settings, relation):
+        return f"other prompts than this run has for {relation}"
+    return None
+
+
+def _find_calibration(
+    settings: CheckSettings, model: str, relation: str
+) -> tuple[CheckSettings, Calibration | None]:
+    if settings.own_calibration:
+        calibration = read_calibration(settings.calibration)
+        settings = _adopt(settings, calibration)
+        if mismatch := _mismatch(calibration, settings, model, relation):
+            raise UsageError(
+                f"{settings.calibration} was fitted for {mismatch}. Run `nightmill calibrate` again."
+            )
+        return settings, calibration
+    plain = replace(settings, method="zero-shot") if settings.method == "auto" else settings
+    if settings.calibration == "auto" and settings.decide != "text":
+        best = (
+            replace(settings, method="ensemble")
+            if (settings.method, settings.design) == ("auto", "all")
+            else plain
+        )
+        for candidate in (best, plain):
+            for calibration in shipped_calibrations():
+                if not _mismatch(calibration, candidate, model, relation):
+                    return candidate, calibration
+    if settings.method == "ensemble":
+        raise UsageError(
+            f"method=ensemble has no calibration for {model} and these prompts for {relation}. "
+            "Fit one with `nightmill calibrate`, and name it with --set calibration=FILE."
+        )
+    return plain, None
+
+
+def choose_judge(settings: CheckSettings, backend: str, model: str, relation: str) -> Judge:
+    settings, calibration = _find_calibration(settings, model_identity(model, backend), relation)
+    # A small model's ranking is useful and its own yes or no is not.
+    scores_suit = settings.decide == "auto" and backend == "local" and not reasons_first(settings.method)
+    by_score = settings.wants_scores or scores_suit or calibration is not None
+
+    chosen = settings.constraints
+    if chosen == "auto":
+        within_method = settings.method.endswith("least-to-most")
+        chosen = "none" if within_method else "calibrated" if calibration else "post-pilot"
+    checks = load_rules(settings.rules).checks(chosen)[relation]
+    if calibration is None:
+        return Judge(settings, by_score, None, checks, {})
+    same_checker = calibration.checker_model == model_identity(settings.checker_model or model, backend)
+    fitted = {
+        check.name
+        for check in checks
+        if calibration.prompts.get(check.name) == check_fingerprint(check)
+        and (same_checker or check.design.pattern)
+    }
+    if settings.constraints == "auto":  # leave out what was tried on this model and did not help
+        checks = [check for check in checks if check.name in calibration.vetoes or check.name not in fitted]
+    vetoes = {name: cut for name, cut in calibration.vetoes.items() if name in fitted}
+    return Judge(settings, by_score, calibration, checks, vetoes)

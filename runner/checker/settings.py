@@ -1,0 +1,75 @@
+"""The settings of the `check` job."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .. import UsageError
+from .calibration import read_calibration
+from .rules import load_rules
+
+Method = Literal[
+    "auto",
+    "ensemble",
+    "zero-shot",
+    "few-shot-random",
+    "few-shot-kate",
+    "few-shot-kate-s",
+    "zero-shot-cot",
+    "few-shot-cot",
+    "active-cot",
+    "automate-cot",
+    "least-to-most",
+    "few-shot-least-to-most",
+]
+
+
+def reasons_first(method: str) -> bool:
+    """Whether the verdict comes after other text, so that no first token scores it."""
+    return method.endswith(("-cot", "least-to-most"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckSettings:
+    """docs/checker.md describes each of these."""
+
+    method: Method = "auto"
+    design: Literal["1", "2", "3", "all"] = "all"
+    constraints: str = "auto"
+    decide: Literal["auto", "text", "score"] = "auto"
+    parser: Literal["modern", "paper"] = "modern"
+    checker_model: str | None = None
+    calibration: str = "auto"
+    threshold: float | None = None
+    rules: str | None = None
+    shots: int = 5
+    exemplars: str | None = None
+    exemplar_seed: int = 0
+    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+
+    def __post_init__(self) -> None:
+        rules = load_rules(self.rules)
+        if self.constraints != "auto":
+            rules.checks(self.constraints)
+        if self.shots < 1:
+            raise UsageError("shots must be at least 1.")
+        if self.threshold is not None and not 0 <= self.threshold <= 1:
+            raise UsageError("threshold is a probability, from 0 to 1.")
+        if self.own_calibration:
+            read_calibration(self.calibration)
+        if self.wants_scores and (self.decide == "text" or reasons_first(self.method)):
+            cause = "decide=text" if self.decide == "text" else f"method={self.method}"
+            raise UsageError(
+                f"{cause} reads the reply's text, so it cannot go with decide=score, method=ensemble, "
+                "a threshold or a calibration file."
+            )
+        if self.method == "ensemble" and self.design != "all":
+            raise UsageError("method=ensemble has its own questions; design goes with the other methods.")
+
+    @property
+    def own_calibration(self) -> bool:
+        return self.calibration not in ("auto", "none")
+
+    @property
+    def wants_scores(self) -> bool:
+        by_choice = self.decide == "score" or self.method == "ensemble"
+        return by_choice or self.own_calibration or self.threshold is not None
