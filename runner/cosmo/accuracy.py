@@ -1,0 +1,28 @@
+"""Accuracy of multiple-choice answers, with its uncertainty."""
+
+import math
+from typing import Any
+
+import polars as pl
+
+Z_95 = 1.96
+
+
+def wilson_interval(right: int, total: int) -> list[float]:
+    centre = (right + Z_95**2 / 2) / (total + Z_95**2)
+    half = Z_95 * math.sqrt(right * (total - right) / total + Z_95**2 / 4) / (total + Z_95**2)
+    return [round(centre - half, 4), round(centre + half, 4)]
+
+
+def accuracy(table: pl.DataFrame) -> dict[str, Any]:
+    right, total = int((table["choice"] == table["correct"]).sum()), len(table)
+    return {
+        "questions": total,
+        "accuracy": round(right / total, 4),
+        "interval": wilson_interval(right, total),
+    }
+
+
+def accuracy_by(table: pl.DataFrame, column: str) -> dict[str, dict[str, Any]]:
+    parts = table.with_columns(pl.col(column).fill_null("other")).partition_by(column, as_dict=True)
+    return {str(key): accuracy(part) for (key,), part in sorted(parts.items())}

@@ -1,0 +1,37 @@
+"""Everything that decides a training run's result."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_RANKER_DEFAULTS = {
+    "base": "cross-encoder/nli-deberta-v3-base",
+    "rank": 8,
+    "steps": 500,
+    "learning_rate": 5e-4,
+    "accumulate": 2,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: str = "cosmo"
+    base: str = "google-t5/t5-small"
+    rank: int = 24
+    latents: int = 5
+    assignment: str = "greedy"
+    steps: int = 1700
+    learning_rate: float = 1e-3
+    batch_tokens: int = 512
+    accumulate: int = 3
+    seed: int = 0
+
+    @classmethod
+    def of(cls, model: str, **chosen: Any) -> "Recipe":
+        """The model's default recipe with the values that are not None."""
+        values = {key: value for key, value in chosen.items() if value is not None}
+        if "base" in values and Path(values["base"]).exists():
+            values["base"] = str(
+                Path(values["base"]).resolve()
+            )  # the weights are used from other folders too
+        return cls(model=model, **((_RANKER_DEFAULTS if model == "ranker" else {}) | values))

@@ -1,0 +1,86 @@
+"""T5's decoder, one token at a time."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .tokens import MASKED, KeysValues, Memory, key_bias
+
+if TYPE_CHECKING:
+    from .t5 import T5
+
+
+class T5Steps:
+    """Decodes several rows (latents, beams) for each input. Rows stay ordered by input.
+
+    Keys and values are kept by input, and each row remembers which of them are its own past. Dropping
+    or duplicating a row therefore copies no cache, and attention is one small product an input.
+    """
+
+    def __init__(
+        self, network: "T5", memory: Memory, inputs: Tensor, latents: Tensor, shortlist: Tensor
+    ) -> None:
+        self.network, self.inputs, self.latents = network, inputs, latents
+        self.output_embeddings = network.embeddings.index_select(0, shortlist).to(memory.states.dtype)
+        self.source_bias, self.crossing = key_bias(memory.present), memory.keys_values
+        self.past: list[KeysValues] = [(keys[:, :, :0], values[:, :, :0]) for keys, values in self.crossing]
+        self.own_past = inputs.new_zeros(len(inputs), 0)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """[row, shortlist]: the logits after one more token a row."""
+        self._seat_rows()
+        bias = self._past_bias()
+        states = self.network.shared(tokens) + self.latents
+        for depth, block in enumerate(self.network.decoder.block):
+            own, cross, dense = block.layer
+            attention, normed = own.SelfAttention, own.layer_norm(states)
+            keys, values = (
+                torch.cat([old, attention.split(self._by_input(project(normed)))], dim=2)
+                for old, project in zip(self.past[depth], (attention.k, attention.v), strict=True)
+            )
+            self.past[depth] = keys, values
+            mixed = attention.mix(self._by_input(attention.q(normed)), (keys, values), bias)
+            states += attention.o(self._by_row(mixed))
+            attention, normed = cross.EncDecAttention, cross.layer_norm(states)
+            mixed = attention.mix(self._by_input(attention.q(normed)), self.crossing[depth], self.source_bias)
+            states += attention.o(self._by_row(mixed))
+            states += dense.DenseReluDense(dense.layer_norm(states))
+        return self.network.project(states, self.output_embeddings)
+
+    def keep(self, rows: Tensor) -> None:
+        """Go on with these rows only, and forget the inputs that have none left."""
+        self.latents, self.own_past = self.latents[rows], self.own_past[rows]
+        alive, self.inputs = torch.unique_consecutive(self.inputs[rows], return_inverse=True)
+        if len(alive) < len(self.source_bias):
+            self.source_bias = self.source_bias[alive]
+            self.crossing, self.past = (
+                [(keys.index_select(0, alive), values.index_select(0, alive)) for keys, values in cache]
+                for cache in (self.crossing, self.past)
+            )
+
+    def _seat_rows(self) -> None:
+        """Give each row a seat in a grid of [input, width]."""
+        counts = self.inputs.bincount()
+        seat = torch.arange(len(self.inputs), device=counts.device) - (counts.cumsum(0) - counts)[self.inputs]
+        self.grid = len(counts), int(counts.max())
+        self.seats = self.inputs * self.grid[1] + seat
+        self.own_past = torch.cat([self.own_past, self.past[0][0].shape[2] + seat[:, None]], dim=1)
+
+    def _past_bias(self) -> Tensor:
+        """[input, head, seat, key]: the position bias on a row's own past, and a mask on all else."""
+        attention = self.network.decoder.block[0].layer[0].SelfAttention
+        rows, length = self.own_past.shape
+        positions = attention.position_bias(length, causal=True)[:, -1].expand(rows, -1, -1)
+        bias = positions.new_full((rows, attention.heads, self.past[0][0].shape[2] + self.grid[1]), MASKED)
+        bias.scatter_(2, self.own_past[:, None].expand_as(positions), positions)
+        return self._by_input(bias).transpose(1, 2)
+
+    def _by_input(self, rows: Tensor) -> Tensor:
+        size = self.grid[0] * self.grid[1]
+        if len(rows) < size:
+            rows = rows.new_zeros(size, *rows.shape[1:]).index_copy_(0, self.seats, rows)
+        return rows.unflatten(0, self.grid)
+
+    def _by_row(self, grid: Tensor) -> Tensor:
+        return grid.flatten(0, 1).index_select(0, self.seats)

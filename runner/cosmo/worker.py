@@ -1,0 +1,62 @@
+"""CosMo in a pool worker: writes tails and rates given ones."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from . import adapter
+from .checkpoint import restore
+from .decoding import decode
+from .mixture import Mixture
+from .serving import serve
+from .weights import describe
+
+
+def load_mixture(weights: Path, *, untrained: bool = False) -> Mixture:
+    """The model of a weights file with its adapter merged, or only the base that it was trained from."""
+    about = describe(weights, "cosmo")
+    if untrained:
+        model = Mixture({**about, "rank": 0, "latents": 1, "infinitives": []})
+        model.latents.data.zero_()
+    else:
+        model, tensors = Mixture(about), load_file(weights)
+        restore(model, tensors)
+        model.limit_output(tensors["shortlist"].long())
+    adapter.merge(model)
+    return model.eval()
+
+
+def load(device: str, weights: str, untrained: bool, precision: str) -> Callable[..., list[Any]]:
+    model = load_mixture(Path(weights), untrained=untrained)
+    return serve(model, _predict, device, precision)
+
+
+def _predict(model: Mixture, batch: list[list[Any]], task: str, **settings: Any) -> list[Any]:
+    return write(model, batch, **settings) if task == "write" else rate(model, batch, **settings)
+
+
+def write(model: Mixture, batch: list[list[str]], *, latents: int, **decoding: Any) -> list[list[list[Any]]]:
+    """For each [head, relation], its tails as [latent, text, log-probability, tokens]."""
+    sources = [model.source_tokens(head, relation) for head, relation in batch]
+    written = iter(decode(model, sources, latents=latents, **decoding))
+    return [
+        [
+            [latent, model.tail_text(tail.tokens[:-1], relation), round(tail.logprob, 4), len(tail.tokens)]
+            for latent in range(latents)
+            for tail in next(written)
+        ]
+        for _, relation in batch
+    ]
+
+
+def rate(model: Mixture, batch: list[list[Any]], *, latents: int) -> list[list[float]]:
+    """For each [head, relation, tails], each tail's log-probability a token under the uniform mixture."""
+    memory = model.network.encode([model.source_tokens(head, relation) for head, relation, _ in batch])
+    tails = [[model.tail_tokens(text, relation) for text in texts] for _, relation, texts in batch]
+    tried = torch.arange(latents, device=model.latents.device).expand(sum(map(len, tails)), -1)
+    totals = iter((model.logprobs(memory, tails, tried).logsumexp(1) - math.log(latents)).tolist())
+    return [[round(next(totals) / len(tail), 4) for tail in group] for group in tails]

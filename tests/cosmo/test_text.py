@@ -1,0 +1,83 @@
+"""Names, questions, ATOMIC's cleaning and the measures."""
+
+import math
+
+import pytest
+
+from nightmill.cosmo.accuracy import wilson_interval
+from nightmill.cosmo.diversity import bleu, diversity, quality
+from nightmill.cosmo.paths import Clause
+from nightmill.cosmo.people import Cast
+from nightmill.cosmo.questions import parse_question
+from nightmill.cosmo.relations import INFINITIVE_RELATIONS, as_event, is_blank
+from nightmill.cosmo.scoring import TEMPERATURE, joint_scores
+from nightmill.cosmo.triples import load_groups
+
+
+@pytest.mark.parametrize(
+    ("event", "roles"),
+    [
+        ("Maria takes Tom's dog to Paris", "PersonX takes PersonY's dog to Paris"),
+        ("Oyelaran thanks Tom", "PersonX thanks PersonY"),
+        ("Zoë went home", "PersonX went home"),
+        ("After lunch Ash washes up for Alex", "After lunch PersonX washes up for PersonY"),
+        ("PersonX helps Anna", "PersonX helps PersonY"),
+        ("The dog barks", "The dog barks"),
+        ("Baking cakes for Tom", "Baking cakes for PersonX"),
+        ("Ann, Bob, Tom, Sue and Tim sing", "Ann, PersonX, PersonY, PersonZ and Tim sing"),
+    ],
+)
+def test_names_become_roles_and_come_back(event, roles):
+    cast = Cast.of(event)
+    assert (cast.to_roles(event), cast.to_names(roles)) == (roles, event)
+
+
+@pytest.mark.parametrize(
+    ("question", "relation", "sentence"),
+    [
+        ("How would you describe Kai?", "xAttr", "Kai is calm."),
+        ("Why did Kai do this?", "xIntent", "Kai did this in order to calm."),
+        ("What does Kai need to do before this?", "xNeed", "Before this, Kai needed to calm."),
+        ("How would Kai feel afterwards?", "xReact", "Kai feels calm."),
+        ("How would Lee feel as a result?", "oReact", "Lee feels calm."),
+        ("What will Kai want to do next?", "xWant", "Next, Kai wants to calm."),
+        ("what will the crowd want to do next", "oWant", "Next, the crowd wants to calm."),
+        ("What will happen to Kai?", "xEffect", "As a result, Kai calm."),
+        ("What will happen to Lee?", "oEffect", "As a result, Lee calm."),
+        ("Where is the sea?", None, "Where is the sea? Calm"),
+    ],
+)
+def test_a_question_gives_a_relation_and_a_statement(question, relation, sentence):
+    parsed = parse_question(question, Cast.of("Kai sang to Lee."))
+    assert (parsed.relation, parsed.stating("Calm")) == (relation, sentence)
+
+
+def test_a_tail_becomes_the_next_event():
+    assert as_event("xWant", "to thank PersonY") == "PersonX wants to thank PersonY"
+    assert as_event("xReact", "proud") == "PersonX feels proud"
+
+
+def test_joint_score_is_path_probability_times_answer_probability():
+    path = (Clause("e", "xWant", 0, "a", -4.0, 2), Clause("a", "xWant", 1, "b", -3.0, 3))
+    [scores] = joint_scores([path], [[TEMPERATURE * math.log(2), 0, 0]])
+    assert scores == pytest.approx([-3 + math.log(share) for share in (0.5, 0.25, 0.25)])
+
+
+def test_measures_have_their_textbook_values():
+    assert wilson_interval(50, 100) == [0.4038, 0.5962]
+    assert (bleu("to go home", "go home"), bleu("to eat", "to sleep")) == (1, 0)
+    assert bleu("go home now", "go home") == pytest.approx(2 / 3)
+    assert diversity(["go home", "go out"], asked=4) == pytest.approx(
+        {"different": 0.5, "distinct_1": 0.75, "distinct_2": 1, "bleu_diversity": 0.5}
+    )
+    assert quality(["glad", "tired"], ["glad"]) == {"precision": 0.5, "recall": 1}
+
+
+def test_atomic_is_cleaned_and_split_by_event(data):
+    training, held_out = load_groups(None)
+    assert not {group.head for group in training} & {group.head for group in held_out}
+    assert 0.02 < len(held_out) / len(training) < 0.04
+    for _, relation, tails in training:
+        assert len(set(tails)) == len(tails)
+        assert not any(map(is_blank, tails))
+        assert relation not in INFINITIVE_RELATIONS or all(tail.startswith("to ") for tail in tails)
