@@ -1,0 +1,28 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..flags import job_and_input, run_flags
+
+
+@click.command(short_help="Show what a run would send and cost, and send nothing.")
+@job_and_input
+@click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
+@run_flags
+def command(job: str, source: Path, as_json: bool, **flags: Any) -> None:
+    """Show the first prompts, what is stored, and the expected requests, tokens, cost and hours.
+
+    It takes the flags of `run`, and sends no prompt.
+    """
+    import msgspec
+
+    from ...engine.blocking import run_blocking
+    from ...engine.start import plan
+    from ..plan_view import show_plan
+
+    expected = run_blocking(plan(job, source, flags))
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode(expected)))
+    else:
+        show_plan(expected)

@@ -1,0 +1,20 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..flags import job_and_input, run_flags
+
+
+@click.command(short_help="Run a job on the rows of a file.")
+@job_and_input
+@run_flags
+def command(job: str, source: Path, **flags: Any) -> None:
+    """Run JOB on the rows of a file. The same command again resumes.
+
+    JOB is prompts, check, generate, answer, populate or a TOML file.
+    """
+    from ...engine.start import start
+    from ..outcome import watch
+
+    watch(lambda display: start(job, source, flags, display))

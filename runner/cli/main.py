@@ -1,0 +1,68 @@
+"""The `nightmill` command, and the exit status for each way that it can end."""
+
+import gc
+import os
+import pkgutil
+import signal
+import sys
+from importlib import import_module
+from typing import Any, NoReturn
+
+import click
+
+from .. import __version__
+from ..errors import RunStopped, UsageError
+from . import commands
+
+BAD_USAGE, STOPPED, INTERRUPTED = 2, 3, 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
+        command.name = cmd_name
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UsageError as error:
+            _end(f"Error: {error}", error, BAD_USAGE)
+        except RunStopped as error:
+            _end(f"Stopped: {error}", error, STOPPED)
+        except KeyboardInterrupt as error:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            _end("Interrupted.", error, INTERRUPTED)
+
+
+def _end(message: str, error: BaseException, status: int) -> NoReturn:
+    from ..terminal import messages, plain
+
+    try:
+        for line in (message, *getattr(error, "__notes__", ())):
+            messages.print(plain(line), soft_wrap=True)
+        sys.stdout.flush()
+    finally:
+        # Not sys.exit, which would wait for threads that are reading an input or downloading a model.
+        os._exit(status)
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__, prog_name="nightmill")
+def nightmill() -> None:
+    """Overnight batch jobs for language models: paced, stored on disk, resumable."""
+
+
+def main() -> None:
+    # A window of rows is many short-lived objects, and few cycles: the default collects far too often.
+    gc.set_threshold(50_000, 20, 100)
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.default_int_handler)
+    nightmill(prog_name="nightmill")

@@ -1,0 +1,106 @@
+"""Watching a run from the command line, and saying how it ended."""
+
+import shlex
+import sys
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Column, Table
+
+from ..display import Display, lines_of
+from ..engine.folder import RunFolder
+from ..engine.progress import Progress
+from ..errors import RunStopped
+from ..terminal import console, plain
+
+_SOME_ROWS_NOT_OK = 1
+_CAUSES_SHOWN, _ROWS_SHOWN, _COLUMNS_SHOWN, _CELL_LENGTH = 5, 12, 8, 60
+_ROWS_SAMPLED = 500
+
+
+def say(text: str, style: str = "") -> None:
+    console.print(plain(text, style), soft_wrap=True)
+
+
+def resume_advice(folder: Path) -> str:
+    return f"To go on: nightmill resume {shlex.quote(str(folder))}"
+
+
+def say_progress(progress: Progress) -> None:
+    for line in lines_of(progress):
+        say(line)
+    for cause, count in sorted(progress.errors.items(), key=lambda error: -error[1])[:_CAUSES_SHOWN]:
+        say(f"{count:>8,} x {cause}", "yellow")
+
+
+def watch(begin: Callable[[Display], Coroutine[Any, Any, Progress]]) -> None:
+    from ..engine.blocking import run_blocking
+
+    display = Display()
+    try:
+        with display:
+            progress = run_blocking(begin(display))
+    except (RunStopped, KeyboardInterrupt) as ending:
+        if display.folder:
+            say_progress(display.progress)
+        ending.add_note(
+            resume_advice(display.folder) if display.folder else "To go on, run the same command."
+        )
+        raise
+    assert display.folder
+    folder = RunFolder(display.folder)
+    metrics = folder.read_metrics()
+    _show_rows(folder.results, metrics["columns"])
+    for one in metrics.get("variants", [metrics]):
+        _say_metrics(one.get("variant", {}), one.get("job", {}))
+    say_progress(progress)
+    say(f"Results: {folder.results}", "bold")
+    again = f"nightmill resume {shlex.quote(str(folder.path))}"
+    if progress.statuses.get("failed"):
+        say(f"To try the failed rows again: {again}")
+    if progress.statuses.get("truncated"):
+        say(f"To redo the truncated rows with a higher limit: {again} --redo-truncated TOKENS")
+    sys.exit(0 if progress.all_ok else _SOME_ROWS_NOT_OK)
+
+
+def _say_metrics(variant: dict[str, str], metrics: dict[str, Any]) -> None:
+    shown = [
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in metrics.items()
+        if isinstance(value, int | float | str)
+    ]
+    if shown:
+        say("".join(f"{name}={value}: " for name, value in variant.items()) + ", ".join(shown))
+
+
+def _show_rows(results: Path, names: dict[str, dict[str, str]]) -> None:
+    """A few rows from across the start of the table, with the columns that matter most."""
+    import polars as pl
+
+    inputs = list(dict.fromkeys(names["inputs"].values()))[:3]
+    added = [*names["variants"].values(), *names["outputs"].values()]
+    start = pl.read_parquet(results, n_rows=_ROWS_SAMPLED, glob=False)
+    rows = start.gather_every(max(1, start.height // _ROWS_SHOWN)).head(_ROWS_SHOWN)
+    # Where room is short, text and verdicts tell more at a glance than scores do.
+    numbers = [name for name in added if rows[name].dtype.is_numeric()]
+    surplus = numbers[: max(0, len(inputs + added) - console.width // 14)]
+    columns = [name for name in inputs + added if name not in surplus][:_COLUMNS_SHOWN]
+    table = Table(
+        *(Column(plain(name), overflow="fold") for name in columns), box=box.SIMPLE_HEAD, pad_edge=False
+    )
+    for row in rows.iter_rows(named=True):
+        table.add_row(*(plain(_cell(row[name])) for name in columns))
+    console.print(table)
+
+
+def _cell(value: Any) -> str:
+    text = (
+        ""
+        if value is None
+        else f"{value:.3g}"
+        if isinstance(value, float)
+        else " ".join(str(value)[:500].split())
+    )
+    return text if len(text) <= _CELL_LENGTH else text[: _CELL_LENGTH - 1] + "…"

@@ -1,0 +1,47 @@
+"""A plan in words."""
+
+from ..display import dollars
+from ..engine.plan import Plan
+from .outcome import say
+
+_PROMPT_LENGTH = 600
+
+
+def show_plan(plan: Plan) -> None:
+    for number, messages in enumerate(plan.first_prompts, 1):
+        say(f"Prompt {number}", "bold")
+        for message in messages:
+            text = str(message.get("content"))
+            cut = f" [{len(text) - _PROMPT_LENGTH:,} more characters]" if len(text) > _PROMPT_LENGTH else ""
+            say(f"  {message['role']}: {text[:_PROMPT_LENGTH]}{cut}".replace("\n", "\n    "))
+    say("Plan", "bold")
+    for name, text in _facts(plan):
+        say(f"  {name:<9} {text}")
+    if plan.rows_finished < plan.rows:
+        say(
+            "These figures cover each row's next step. Calls that depend on an answer not yet given cannot be "
+            "counted; a trial with --limit shows them, and the full run reuses its answers."
+        )
+
+
+def _facts(plan: Plan) -> list[tuple[str, str]]:
+    facts = [
+        ("Rows", f"{plan.rows:,}, of which {plan.rows_finished:,} need no more calls"),
+        ("Stored", f"{plan.answers_stored:,} answers"),
+        ("Requests", f"{plan.requests:,}"),
+    ]
+    if plan.pool_calls:
+        facts.append(("Pool", f"{plan.pool_calls:,} calls"))
+    if plan.requests:
+        tokens = (
+            f"about {plan.input_tokens:,} in, and {plan.output_tokens:,} out going by {plan.output_basis}"
+        )
+        cost = (
+            "unknown: give --price"
+            if plan.cost is None
+            else f"about {dollars(plan.cost)}, at worst {dollars(plan.worst_cost)}"
+        )
+        hours = "unknown: limits are found as the run goes; give --rpm or --tpm for an estimate"
+        facts += [("Tokens", tokens), ("Cost", cost)]
+        facts.append(("Hours", hours if plan.hours is None else f"{plan.hours:.3g} {plan.hours_basis}"))
+    return facts + [("Not ok", f"{count:,} rows: {cause}") for cause, count in plan.errors.items()]

@@ -1,0 +1,125 @@
+"""Showing a run's progress: live on a terminal or in a notebook, else as plain lines."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from .engine.progress import Progress
+from .terminal import messages, plain
+
+_FIRST_GAP, _LONGEST_GAP = 2.0, 60.0
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def dollars(amount: float | None) -> str:
+    return (
+        "unknown" if amount is None else f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4f}"
+    )
+
+
+def rows_line(progress: Progress) -> str:
+    parts = [f"{progress.done:,} of {progress.total:,} rows"]
+    parts += [
+        f"{count:,} {status}" for status, count in sorted(progress.statuses.items(), key=lambda s: -s[1])
+    ]
+    if progress.state == "running":
+        parts.append(f"{progress.rows_a_second:,.1f} a second")
+        parts += [f"{clock(progress.seconds_left)} left"] if progress.seconds_left is not None else []
+    else:
+        parts.append(f"in {clock(progress.updated - progress.started)}")
+    return ", ".join(parts)
+
+
+def calls_line(progress: Progress) -> str:
+    return (
+        f"{progress.requests:,} requests, {progress.computed:,} computed, {progress.cache_hits:,} cache hits, "
+        f"{sum(progress.retries.values()):,} retries, tokens {progress.input_tokens:,} in / {progress.output_tokens:,} out"
+    )
+
+
+def money_line(progress: Progress) -> str:
+    if progress.spent == 0 and not progress.saved and not progress.unconfirmed:
+        return ""
+    line = f"spent {dollars(progress.spent)}" if progress.spent is not None else "cost unknown"
+    line += f", {dollars(progress.saved)} saved by the store" if progress.saved else ""
+    return line + (
+        f", up to {dollars(progress.unconfirmed)} for lost replies" if progress.unconfirmed else ""
+    )
+
+
+def waiting_line(progress: Progress) -> str:
+    if progress.state != "running":
+        return ""
+    return progress.activity or (f"limited by {progress.limited_by}" if progress.limited_by else "")
+
+
+def lines_of(progress: Progress) -> list[str]:
+    return [text for line in (rows_line, calls_line, money_line, waiting_line) if (text := line(progress))]
+
+
+class Display:
+    """A run's watcher. It writes to standard error, and a closed terminal does not end the run."""
+
+    def __init__(self, *, shown: bool = True) -> None:
+        self.folder: Path | None = None
+        self.progress = Progress()
+        self._shown = shown
+        is_live = shown and (messages.is_interactive or messages.is_jupyter)
+        self._live = (
+            Live(console=messages, auto_refresh=False, transient=True, redirect_stdout=False)
+            if is_live
+            else None
+        )
+        self._gap = _FIRST_GAP
+        self._next_line = time.monotonic() + self._gap
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        live, self._live, self._shown = self._live, None, False
+        if live:
+            with suppress(OSError):
+                live.stop()
+
+    def begin(self, folder: Path) -> None:
+        self.folder = folder
+
+    def update(self, progress: Progress) -> None:
+        self.progress = progress
+        if self._live:
+            with suppress(OSError):
+                self._live.update(_panel(progress), refresh=True)
+        elif progress.state == "running" and time.monotonic() >= self._next_line:
+            self._gap = min(1.5 * self._gap, _LONGEST_GAP)
+            self._next_line = time.monotonic() + self._gap
+            self.notice("; ".join(lines_of(progress)))
+
+    def notice(self, text: str) -> None:
+        if self._shown:
+            with suppress(OSError):
+                messages.print(plain(text), soft_wrap=True)
+
+
+def _panel(progress: Progress) -> RenderableType:
+    bar = Table.grid(padding=(0, 1), expand=True)
+    bar.add_column(ratio=1)
+    share = Text(f"{progress.done / max(1, progress.total):4.0%}", "bold")
+    bar.add_row(ProgressBar(progress.total, progress.done), share)
+    first, *rest = (plain(line) for line in lines_of(progress))
+    for line in rest:
+        line.no_wrap, line.overflow, line.style = True, "ellipsis", "dim"
+    return Group(bar, first, *rest)

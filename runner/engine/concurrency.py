@@ -1,0 +1,94 @@
+"""How many requests to keep in flight at a server that states no limit and may simply queue them."""
+
+import math
+
+from .pace import Pace
+
+_START = 8
+_BLIND_LIMIT = 64
+_BLIND_SECONDS = 2.0
+_ROUNDS_BETWEEN_TRIALS = 3
+
+
+class Concurrency:
+    """Rises while that raises throughput, and falls while that only shortens the server's queue."""
+
+    def __init__(self, ceiling: int) -> None:
+        self.ceiling = ceiling
+        self.limit = min(_START, ceiling)
+        self.held_back = False
+        # Spreads out a rise, so that a refusal comes back before many more have been sent.
+        self.ramp = Pace("warming up", slack=0.005)
+        self._adapts = True
+        self._growth = 4.0
+        self._least_latency = math.inf
+        self._before: tuple[int, float] | None = None  # limit and throughput before the change on trial
+        self._quiet_rounds = 0
+        self._last_answer = 0.0
+        self._begin_round(0.0)
+
+    def open_up(self) -> None:
+        """A server that states its limits refuses what is too much, and the paces take over."""
+        self.limit, self._adapts, self.ramp.rate = self.ceiling, False, math.inf
+
+    def blind_rise_at(self, now: float) -> float:
+        """While nothing at all comes back, rise a little by the clock. Returns when to ask again."""
+        self._last_answer = self._last_answer or now
+        if self.limit >= min(_BLIND_LIMIT, self.ceiling) or self._least_latency < math.inf:
+            return math.inf
+        if now >= self._last_answer + _BLIND_SECONDS:
+            self.limit, self._last_answer = min(2 * self.limit, self.ceiling), now
+        return self._last_answer + _BLIND_SECONDS
+
+    def timed_out(self, sent_at: float, now: float) -> None:
+        # One lost request among quick ones says nothing about a queue.
+        if self._adapts and sent_at >= self._began and self._mean_latency > (now - sent_at) / 2:
+            self.limit, self._before, self._growth = max(1, self.limit // 2), None, 1.5
+            self._begin_round(now)
+
+    def answered(self, sent_at: float, now: float) -> None:
+        if not self._adapts:
+            return
+        self._began, self._last_answer = self._began or sent_at, now
+        self._answers += 1
+        self._all_latency += now - sent_at
+        if sent_at < self._began:
+            return
+        self._fresh += 1
+        self._fresh_latency += now - sent_at
+        # While warming up, a round does not wait for its slowest replies.
+        enough = self.limit * 0.75 if self._growth > 2 else max(self.limit, 24)
+        if self._fresh >= enough and now - self._began > 0.02:
+            latency = self._fresh_latency / self._fresh
+            self._least_latency = min(self._least_latency, latency)
+            if self.held_back:
+                self._adjust(self._answers / (now - self._began), latency)
+            self.ramp.rate = 2 * self.limit / latency if self._growth > 2 else math.inf
+            self._begin_round(now)
+
+    @property
+    def _mean_latency(self) -> float:
+        return self._all_latency / self._answers if self._answers else 0.0
+
+    def _begin_round(self, now: float) -> None:
+        self._began, self.held_back = now, False
+        self._answers, self._all_latency, self._fresh, self._fresh_latency = 0, 0.0, 0, 0.0
+
+    def _adjust(self, throughput: float, latency: float) -> None:
+        before, self._before = self._before, None
+        if latency < 1.4 * self._least_latency:
+            factor = self._growth
+        elif before is None:
+            self._quiet_rounds += 1
+            trial, waiting = divmod(self._quiet_rounds, _ROUNDS_BETWEEN_TRIALS)
+            factor = 1.0 if waiting else (0.7 if trial % 2 else 1.5)
+        elif self.limit > before[0] and throughput > 1.15 * before[1]:
+            factor = min(self._growth, 2.0)
+        elif self.limit < before[0] and throughput > 0.93 * before[1]:
+            factor = 0.7
+        else:
+            self.limit, self._growth = before[0], 1.5
+            return
+        limit = min(self.ceiling, max(2, round(self.limit * factor)))
+        if limit != self.limit:
+            self._before, self.limit = (self.limit, throughput), limit

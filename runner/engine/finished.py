@@ -1,0 +1,33 @@
+"""The rows that a run has finished, whether it has ended or not."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..tables.results import ResultNames, write_results
+from ..tables.staging import StagedInput
+from .folder import RunFolder
+
+
+@contextmanager
+def finished_rows(folder: RunFolder) -> Iterator[tuple[Path, ResultNames]]:
+    """A Parquet file of them, which lasts as long as the block, and the names of its columns."""
+    spec = folder.read_spec()
+    if folder.parts.exists() or not folder.metrics.exists():
+        with tempfile.TemporaryDirectory(prefix="nightmill-") as scratch:
+            path = Path(scratch) / "finished.parquet"
+            staged, optional = StagedInput(folder.input), spec.optional_columns
+            try:
+                names = write_results(
+                    staged, folder.parts, path, adds={}, variants=spec.labels, optional=optional
+                )
+            except Exception:
+                if folder.parts.exists():
+                    raise
+            else:
+                if folder.parts.exists() or not folder.metrics.exists():
+                    yield path, names
+                    return
+    # The parts go once the results are written, which may have happened while they were read.
+    yield folder.results, folder.read_metrics()["columns"]

@@ -1,0 +1,57 @@
+"""The end of a run: results.parquet, and metrics.json beside it."""
+
+import logging
+import shutil
+from typing import Any
+
+import msgspec
+
+from ..tables.results import ResultNames, scan_results, write_results
+from ..tables.staging import StagedInput
+from .folder import RunFolder, write_json
+from .progress import Progress
+from .resolve import Job
+
+_TOTALS = (
+    *("statuses", "errors", "requests", "computed", "cache_hits", "retries"),
+    *("input_tokens", "output_tokens", "spent", "unconfirmed", "saved"),
+)
+
+
+def conclude(
+    job: Job, folder: RunFolder, staged: StagedInput, progress: Progress, log: logging.Logger
+) -> None:
+    spec = job.spec
+    names = write_results(
+        staged,
+        folder.parts,
+        folder.results,
+        adds=job.adds,
+        variants=spec.labels,
+        optional=spec.optional_columns,
+    )
+    totals = msgspec.structs.asdict(progress)
+    metrics = {"rows": progress.total, **{name: totals[name] for name in _TOTALS}}
+    metrics["seconds"] = round(progress.updated - progress.started, 3)
+    try:
+        metrics |= _job_metrics(job, folder, names)
+    except Exception as error:  # the table is worth more than its summary
+        log.warning("The job's metrics failed: %s", error, exc_info=True)
+    write_json(folder.metrics, {**metrics, "columns": names})
+    shutil.rmtree(folder.parts)
+
+
+def _job_metrics(job: Job, folder: RunFolder, names: ResultNames) -> dict[str, Any]:
+    """Under `job` for a plain run; else under `variants`, each as its `variant` and its `job`."""
+    import polars as pl
+
+    if (measure := job.declaration.metrics) is None:
+        return {}
+    table = scan_results(folder.results, names)
+    if not job.spec.vary:
+        return {"job": dict(measure(table, job.variants[0].settings))}
+    variants = []
+    for labels, variant in zip(job.spec.labels, job.variants, strict=True):
+        rows = table.filter(pl.col(name) == label for name, label in labels.items())
+        variants.append({"variant": labels, "job": dict(measure(rows, variant.settings))})
+    return {"variants": variants}

@@ -1,0 +1,82 @@
+"""How far a run has come. The display, `status` and `report` all read this one record."""
+
+import re
+from pathlib import Path
+from typing import Literal, Protocol
+
+import msgspec
+
+_MOST_CAUSES = 50
+_CAUSE_LENGTH = 120
+# What differs from row to row in messages of one kind. An HTTP status is kept.
+_PARTICULARS = re.compile(r"(?<!HTTP )\b\d[\d.,]*|\b(?:req|chatcmpl)[_-]\w+| \(tried .*")
+
+
+class Progress(msgspec.Struct):
+    """Counts start anew with each resume, which replays all rows. `spent` and `unconfirmed` carry over."""
+
+    state: Literal["running", "finished", "stopped", "interrupted", "killed"] = "running"
+    reason: str = ""
+    started: float = 0.0
+    updated: float = 0.0
+    total: int = 0
+    done: int = 0
+    statuses: dict[str, int] = {}
+    errors: dict[str, int] = {}
+    requests: int = 0
+    computed: int = 0
+    cache_hits: int = 0
+    retries: dict[str, int] = {}
+    input_tokens: int = 0
+    output_tokens: int = 0
+    spent: float | None = None
+    unconfirmed: float = 0.0
+    saved: float | None = None
+    rows_a_second: float = 0.0
+    seconds_left: float | None = None
+    in_flight: int = 0
+    limited_by: str = ""
+    activity: str = ""
+
+    @property
+    def all_ok(self) -> bool:
+        return self.state == "finished" and self.statuses.get("ok", 0) == self.total
+
+    def retried(self, cause: str) -> None:
+        self.retries[cause] = self.retries.get(cause, 0) + 1
+
+    def row_ended(self, status: str, error: str | None) -> str:
+        """Count a row, and return its error's cause."""
+        self.done += 1
+        self.statuses[status] = self.statuses.get(status, 0) + 1
+        if error is None:
+            return ""
+        cause = _PARTICULARS.sub(lambda found: "" if found[0][0] == " " else "N", error[:400])[:_CAUSE_LENGTH]
+        counted = cause if cause in self.errors or len(self.errors) < _MOST_CAUSES else "other causes"
+        self.errors[counted] = self.errors.get(counted, 0) + 1
+        return cause
+
+    def restart_rows(self) -> None:
+        self.done, self.cache_hits, self.statuses, self.errors, self.saved = 0, 0, {}, {}, None
+
+
+class Sample(msgspec.Struct):
+    """A line of timeline.jsonl: what happened in the `seconds` up to `time`. Latencies are in seconds."""
+
+    time: float
+    seconds: float
+    rows: int
+    requests: int
+    computed: int
+    retries: int
+    tokens: int
+    latency_median: float | None
+    latency_p95: float | None
+
+
+class Watcher(Protocol):
+    def begin(self, folder: Path) -> None: ...
+
+    def update(self, progress: Progress) -> None: ...
+
+    def notice(self, text: str) -> None: ...

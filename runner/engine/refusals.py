@@ -1,0 +1,86 @@
+"""Finding a limit that the server does not state, from the requests that it refuses."""
+
+import math
+from collections import deque
+
+from .pace import Mark, Pace
+
+_BELOW_ESTIMATE = 0.95
+_PREMATURE_CUTS = 5
+_NOISE_SECONDS = 120
+_LONGEST_PAUSE = 15.0
+
+
+class FoundLimit:
+    """Between two refusals the bucket was empty at both ends, so what got through in between is the limit.
+
+    The pace drops just below that and then creeps up, ever faster, to notice a limit that has risen.
+    Refusals that keep coming however far the pace drops are no limit at all, and their share is ignored.
+    """
+
+    def __init__(self, unit: str) -> None:
+        self.pace = Pace(f"refusals for too many {unit}", slack=0.1)
+        self.recent: deque[Mark] = deque(maxlen=32)
+        self._cut = Mark(0.0, 0.0, 0, 0.0)  # refusals of requests up to this one are old news
+        self._refused_count, self._refused_weight = 0, 0.0
+        self._excess, self._in_a_row, self._last_refused = 0.0, 0, 0
+        self._estimate, self._pause = math.inf, 0.0
+        self._step, self._steps = self._cut, 0
+        self._premature: list[tuple[int, int]] = []
+        self._rate_before_cuts = math.inf
+        self._noise, self._noise_ends = 0.0, 0.0
+
+    def sent(self, mark: Mark) -> None:
+        self.recent.append(mark)
+        if self.pace.rate == math.inf:
+            return
+        waited = mark.time - self._step.time
+        if waited > 0.25 and (mark.count - self._step.count >= 10 or waited > 3):
+            if self.pace.held_back:
+                self._steps = min(self._steps + 1, 40)
+                self.pace.rate *= 1 + min(0.25, 0.004 * 1.3**self._steps)
+            self._step, self.pace.held_back = mark, False
+
+    def refused(self, mark: Mark, hint: float, now: float) -> None:
+        if mark.count <= self._cut.count or not self._is_evidence(mark, now):
+            return
+        sent, refused, start = mark.count - self._cut.count, self._refused_count, self._cut
+        accepted = mark.total - start.total - self._refused_weight
+        if self.pace.rate == math.inf:
+            self._rate_before_cuts, self._premature = math.inf, []
+            weight = sum(one.weight for one in self.recent)
+            self.pace.rate = self._estimate = weight / max(now - self.recent[0].time, 0.05)
+        elif refused >= sent:
+            self._pause = min(max(2 * self._pause, 0.05), _LONGEST_PAUSE)
+            self.pace.due = now + max(hint, self._pause)
+        else:
+            self._pause = 0.0
+            self._lower((accepted + mark.weight) / max(mark.time - start.time, 1e-3), sent, refused, now)
+        self._cut = self._step = self.recent[-1]._replace(time=now)
+        self._refused_count, self._refused_weight, self._excess, self._steps = 0, 0.0, 0.0, 0
+
+    def _is_evidence(self, mark: Mark, now: float) -> bool:
+        """Count a refusal. True once there are more than chance explains (a cumulative-sum test)."""
+        noise = self._noise if now < self._noise_ends else 0.0
+        gap = max(1, mark.count - self._last_refused)
+        self._refused_count += 1
+        self._refused_weight += mark.weight
+        self._excess = max(0.0, self._excess - gap * (0.01 + 1.5 * noise)) + 1
+        self._in_a_row = self._in_a_row + 1 if gap == 1 else 1
+        self._last_refused = mark.count
+        if noise:
+            return self._excess > 8
+        return self._excess > 1.5 if self.pace.rate < math.inf else self._excess > 5 or self._in_a_row >= 3
+
+    def _lower(self, estimate: float, sent: int, refused: int, now: float) -> None:
+        rate = self.pace.rate
+        if rate > self._estimate:
+            self._rate_before_cuts, self._premature = rate, []
+        elif refused < 0.4 * sent:
+            self._premature.append((sent, refused))
+        self._estimate = min(max(estimate, rate / 4), rate)
+        self.pace.rate = self._estimate * _BELOW_ESTIMATE
+        if len(self._premature) >= _PREMATURE_CUTS:
+            all_sent, all_refused = map(sum, zip(*self._premature, strict=True))
+            self._noise, self._noise_ends = all_refused / all_sent, now + _NOISE_SECONDS
+            self.pace.rate, self._premature = self._rate_before_cuts, []

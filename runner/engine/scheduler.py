@@ -1,0 +1,178 @@
+"""One pass over the rows, a bounded window of them at a time."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ..backends.faults import BadPrompt
+from ..errors import RowError, RunStopped, UsageError
+from ..tables.parts import Outcome
+from ..tables.staging import StagedInput
+from .calls import Calls
+from .context import CUT_OFF, Context, Shared, Tally
+from .job import Row
+from .request import Deferred
+from .resolve import Job
+
+_SMALLEST_WINDOW = 1024
+_WINDOW_BYTES = 48 * 2**20
+_ROWS_A_TICK = 64
+_ROWS_THAT_SHOW_A_BAD_JOB = 20
+_TRACEBACKS_A_CAUSE = 3
+_ERROR_LENGTH = 2000
+
+
+class Scheduler:
+    """Rows end in any order and leave the window at once, so a slow one holds up nothing."""
+
+    def __init__(
+        self,
+        job: Job,
+        staged: StagedInput,
+        calls: Calls,
+        record: Callable[[Outcome], None],
+        log: logging.Logger,
+    ) -> None:
+        options = job.spec.options
+        self.deferred = 0
+        self._job = job
+        self._staged = staged
+        self._calls = calls
+        self._record = record
+        self._log = log
+        self._shared = Shared(calls, options)
+        self._most_calls = max(_SMALLEST_WINDOW, 2 * options.concurrency)
+        self._most_rows = min(self._most_calls, max(16, _WINDOW_BYTES // max(1, staged.row_size)))
+        self._running: set[asyncio.Task[None]] = set()
+        self._row_ended = asyncio.Event()
+        self._first_causes: list[str] = []
+        self._ending = False
+
+    async def run(self) -> None:
+        """Returns when every row has ended or been deferred. Raises what stopped the run, if anything did."""
+        feeding = asyncio.create_task(self._feed())
+        try:
+            waits: list[asyncio.Future[Any]] = [feeding, self._calls.stopped]
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            if self._calls.stopped.done():
+                raise self._calls.stopped.result()
+            feeding.result()
+        finally:
+            self._ending = True
+            tasks = [feeding, *self._running, *self._shared.once.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _items(self) -> Iterator[tuple[int, int, Row]]:
+        rows = itertools.chain.from_iterable(self._staged.chunks())
+        count = len(self._job.variants)
+        for index, row in enumerate(itertools.islice(rows, self._job.spec.options.limit)):
+            for variant in range(count):
+                yield index, variant, row if count == 1 else dict(row)
+
+    async def _feed(self) -> None:
+        running, calls, loop = self._running, self._calls, asyncio.get_running_loop()
+        for number, (index, variant, row) in enumerate(self._items()):
+            while running and (len(running) >= self._most_rows or calls.open >= self._most_calls):
+                await self._next_ending()
+            running.add(loop.create_task(self._run_row(number, index, variant, row)))
+            if number % _ROWS_A_TICK == _ROWS_A_TICK - 1:
+                await asyncio.sleep(0)
+        while running:
+            await self._next_ending()
+
+    async def _next_ending(self) -> None:
+        self._row_ended.clear()
+        await self._row_ended.wait()
+
+    async def _run_row(self, number: int, index: int, variant: int, row: Row) -> None:
+        tally, error = Tally(), None
+        outputs: list[dict[str, Any]] = []
+        try:
+            try:
+                context: Context[Any] = Context(self._shared, self._job.variants[variant], index, tally)
+                outputs = _as_outputs(await self._job.function(row, context))
+            except (Exception, Deferred, BaseExceptionGroup, SystemExit, asyncio.CancelledError) as raised:
+                error = _first_cause(raised)
+            if self._ending:
+                return
+            if isinstance(error, RunStopped | UsageError):
+                raise error
+            if tally.open or tally.deferred:
+                await tally.drain()
+            if tally.deferred:
+                self.deferred += 1
+            else:
+                self._finish(number, Outcome(index, variant, outputs, "ok"), tally, error)
+        except Exception as fatal:
+            self._calls.stop(fatal)
+        finally:
+            self._running.discard(asyncio.current_task())
+            self._row_ended.set()
+
+    def _finish(self, number: int, outcome: Outcome, tally: Tally, error: BaseException | None) -> None:
+        outcome.input_tokens, outcome.output_tokens, outcome.cost = (
+            tally.input_tokens,
+            tally.output_tokens,
+            tally.cost,
+        )
+        if error:
+            text = str(error) if isinstance(error, RowError) else f"{type(error).__name__}: {error}"
+            outcome.status = error.status if isinstance(error, RowError) else "failed"
+            outcome.outputs, outcome.error = [], text[:_ERROR_LENGTH]
+        elif tally.truncated:
+            outcome.status, outcome.error = "truncated", CUT_OFF
+        try:
+            self._record(outcome)
+        except TypeError as unfit:
+            self._finish(number, outcome, tally, unfit)
+            return
+        progress = self._calls.progress
+        cause = progress.row_ended(outcome.status, outcome.error)
+        if error:
+            explain = not isinstance(error, RowError) and progress.errors.get(cause, 0) in range(
+                1, _TRACEBACKS_A_CAUSE + 1
+            )
+            self._log.debug(
+                "Row %d: %s", outcome.index + 1, outcome.error, exc_info=error if explain else None
+            )
+        if (
+            number < _ROWS_THAT_SHOW_A_BAD_JOB
+            and outcome.status == "failed"
+            and not isinstance(error, BadPrompt)
+        ):
+            self._stop_if_all_fail_alike(cause, outcome.error)
+
+    def _stop_if_all_fail_alike(self, cause: str, error: str | None) -> None:
+        # The first rows by position, not the first to end: failures tend to come back sooner.
+        self._first_causes.append(cause)
+        alike = self._first_causes == [cause] * _ROWS_THAT_SHOW_A_BAD_JOB
+        if (
+            alike
+            and self._calls.progress.total > _ROWS_THAT_SHOW_A_BAD_JOB
+            and not self._job.spec.options.keep_going
+        ):
+            raise RunStopped(
+                f"The first {_ROWS_THAT_SHOW_A_BAD_JOB} rows all failed alike: {error}\n"
+                "The log has more. If the other rows may fare better, resume with --keep-going."
+            )
+
+
+def _as_outputs(returned: Any) -> list[dict[str, Any]]:
+    if type(returned) is dict:
+        return [returned]
+    outputs = returned if isinstance(returned, list | tuple) else [returned]
+    rows = [one.model_dump() if hasattr(one, "model_dump") else one for one in outputs]
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise TypeError(
+            f"A job returns a dict or a list of dicts, and this {type(returned).__name__} is neither"
+        )
+    return [dict(row) for row in rows]
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """A TaskGroup wraps what its tasks raise."""
+    return _first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -1,0 +1,68 @@
+"""Starting, resuming and planning a run: what the command line and the Python API both call."""
+
+import asyncio
+import errno
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ..errors import RunStopped, UsageError
+from ..tables.sources import Source
+from .folder import RunFolder
+from .job import JobFunction
+from .job_file import read_job
+from .plan import Plan, make_plan
+from .prepare import claim, save
+from .progress import Progress, Watcher
+from .resolve import Job, new_job, saved_job
+from .run import Run
+from .run_log import run_log
+
+JobName = str | Path | JobFunction
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+async def start(job_name: JobName, source: Source, flags: Mapping[str, Any], watcher: Watcher) -> Progress:
+    flags = dict(flags)
+    out, sheet, overwrite = (flags.pop(name, None) for name in ("out", "sheet", "overwrite"))
+    job = await new_job(read_job(job_name), flags)
+    with ExitStack() as held:
+        claiming = claim(
+            job, _as_source(source), Path(out) if out else None, sheet, overwrite=bool(overwrite)
+        )
+        try:
+            folder = await asyncio.to_thread(held.enter_context, claiming)
+        except OSError as error:
+            kind = RunStopped if error.errno in _NO_ROOM else UsageError
+            raise kind(f"Cannot write {error.filename or 'the run folder'}: {error.strerror}.") from None
+        return await _execute(job, folder, watcher)
+
+
+async def resume(path: Path, flags: Mapping[str, Any], watcher: Watcher) -> Progress:
+    folder = RunFolder(path)
+    folder.read_spec()  # before the lock makes files in a folder that is no run
+    with folder.locked():
+        job = saved_job(folder.read_spec(), flags)
+        try:
+            save(job, folder)
+        except OSError as error:
+            raise RunStopped(f"Cannot write {folder.job}: {error.strerror}.") from None
+        return await _execute(job, folder, watcher)
+
+
+async def plan(job_name: JobName, source: Source, flags: Mapping[str, Any]) -> Plan:
+    options = {name: value for name, value in flags.items() if name not in ("out", "sheet", "overwrite")}
+    return await make_plan(await new_job(read_job(job_name), options), _as_source(source), flags.get("sheet"))
+
+
+async def _execute(job: Job, folder: RunFolder, watcher: Watcher) -> Progress:
+    watcher.begin(folder.path)
+    with run_log(folder.log, watcher) as log:
+        return await Run(job, folder, watcher, log).execute()
+
+
+def _as_source(source: Source) -> Source:
+    return Path(source) if isinstance(source, str | os.PathLike) else source

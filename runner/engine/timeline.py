@@ -1,0 +1,51 @@
+"""A run's rate and time left, and the samples that the report plots."""
+
+import time
+from collections import deque
+from pathlib import Path
+
+import msgspec
+
+from .progress import Progress, Sample
+
+_RATE_SECONDS = 30
+_LONGEST_GAP = 30.0
+
+
+class Timeline:
+    def __init__(self, path: Path, progress: Progress) -> None:
+        self._path = path
+        self._progress = progress
+        self._recent = deque([(progress.started, 0)])
+        self._last_time = progress.started
+        self._last_counts = (0, 0, 0, 0, 0)
+
+    def tick(self, latencies: list[float], *, final: bool = False) -> None:
+        """Bring the rate up to date and, when a sample is due, write it and empty `latencies`."""
+        progress = self._progress
+        now = progress.updated = time.time()
+        while len(self._recent) > 1 and (
+            self._recent[0][0] < now - _RATE_SECONDS or self._recent[0][1] > progress.done
+        ):
+            self._recent.popleft()
+        then, done_then = self._recent[0]
+        progress.rows_a_second = rate = max(0, progress.done - done_then) / max(now - then, 1e-3)
+        progress.seconds_left = (progress.total - progress.done) / rate if rate else None
+        self._recent.append((now, progress.done))
+        # Samples thin out as the run grows long.
+        if final or now - self._last_time >= min(_LONGEST_GAP, (now - progress.started) / 100):
+            self._write_sample(now, sorted(latencies))
+            latencies.clear()
+
+    def _write_sample(self, now: float, latencies: list[float]) -> None:
+        progress = self._progress
+        tokens = progress.input_tokens + progress.output_tokens
+        counts = progress.done, progress.requests, progress.computed, sum(progress.retries.values()), tokens
+        rows, requests, computed, retries, tokens = (
+            max(0, new - old) for new, old in zip(counts, self._last_counts, strict=True)
+        )
+        median, p95 = (latencies[int(len(latencies) * share)] if latencies else None for share in (0.5, 0.95))
+        sample = Sample(now, now - self._last_time, rows, requests, computed, retries, tokens, median, p95)
+        with self._path.open("ab") as file:
+            file.write(msgspec.json.encode(sample) + b"\n")
+        self._last_time, self._last_counts = now, counts

@@ -1,0 +1,34 @@
+"""What this machine has, found without importing torch."""
+
+import math
+import os
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    limits = Path("/sys/fs/cgroup/cpu.max")
+    if limits.exists():
+        quota, period = limits.read_text().split()
+        if quota != "max":
+            cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+@cache
+def gpus() -> tuple[str, ...]:
+    """The values for CUDA_VISIBLE_DEVICES that each pick one card."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return tuple(name for name in visible.replace(" ", "").split(",") if name not in ("", "-1"))
+    if not shutil.which("nvidia-smi"):
+        return ()
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    listing = subprocess.run(query, capture_output=True, text=True, check=False)
+    return tuple(listing.stdout.split()) if listing.returncode == 0 else ()

@@ -1,0 +1,80 @@
+"""Pool workers as processes on this machine."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+from .hardware import gpus, usable_cores
+from .host import Result, Task
+
+# More processes than this mostly add copies of the model; further cores become threads.
+_MOST_CPU_WORKERS = 4
+
+
+class ProcessWorker:
+    """A fresh interpreter, not `multiprocessing`, which would run a script without a main guard again."""
+
+    def __init__(self, threads: int, gpu: str | None, log: Path) -> None:
+        self._threads = threads
+        self._gpu = gpu
+        self._log = log
+        self._process: subprocess.Popen[bytes] | None = None
+
+    async def call(self, task: Task) -> Result:
+        process = self._process or await self._start()
+        message = msgspec.msgpack.encode(task)
+        try:
+            self._writer.write(len(message).to_bytes(8) + message)
+            size = int.from_bytes(await self._reader.readexactly(8))
+            return msgspec.msgpack.decode(await self._reader.readexactly(size), type=Result)
+        except (EOFError, OSError, RuntimeError):  # the last is uvloop's word for a closed socket
+            await self.close()
+            return Result(failure="died", message=f"the pool worker died with status {process.returncode}")
+
+    async def close(self) -> None:
+        if process := self._process:
+            self._process = None
+            self._writer.close()
+            process.kill()
+            await asyncio.to_thread(process.wait)
+
+    async def _start(self) -> subprocess.Popen[bytes]:
+        ours, theirs = socket.socketpair()
+        self._reader, self._writer = await asyncio.open_connection(sock=ours)
+        with theirs:
+            self._process = self._spawn(theirs.fileno())
+        return self._process
+
+    def _spawn(self, descriptor: int) -> subprocess.Popen[bytes]:
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(path or str(Path.cwd()) for path in sys.path),
+            "OMP_NUM_THREADS": str(self._threads),
+            "TOKENIZERS_PARALLELISM": "false",
+            "CUDA_VISIBLE_DEVICES": self._gpu or "",
+        }
+        with self._log.open("ab") as log:
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.worker", str(descriptor), str(self._threads)],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[descriptor],
+                start_new_session=True,  # Ctrl-C is for the runner to handle
+            )
+
+
+def process_workers(count: int | None, log: Path) -> list[ProcessWorker]:
+    """One worker a GPU where there are some; the cores are divided among the workers."""
+    cores, cards = usable_cores(), gpus()
+    count = count or len(cards) or min(cores, _MOST_CPU_WORKERS)
+    threads = max(1, cores // count)
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        threads = max(1, min(threads, int(asked)))
+    return [ProcessWorker(threads, cards[n % len(cards)] if cards else None, log) for n in range(count)]

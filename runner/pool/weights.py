@@ -1,0 +1,74 @@
+"""Finding a model's weights and naming them, without importing torch."""
+
+import hashlib
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+from ..errors import UsageError
+from .hardware import gpus
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tokenizer"]
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_PRECISIONS = ("bfloat16", "float32")
+
+
+@cache
+def weights_folder(name_or_path: str | Path) -> Path:
+    """The folder of a hub model, downloaded on first use; a path on this machine is returned as it is."""
+    if Path(name_or_path).exists():
+        return Path(name_or_path).resolve()
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    name = str(name_or_path)
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+        if isinstance(config, str) and _has_weights(Path(config).parent):
+            return Path(config).parent
+        # Weights come last, so that their presence shows that a download was finished.
+        for patterns in (_SMALL_FILES, ["model*.safetensors"], ["pytorch_model*.bin"]):
+            folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["onnx/*"]))
+            if patterns is not _SMALL_FILES and _has_weights(folder):
+                return folder
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(f"{name!r} is neither a path nor a model that the hub serves: {cause}") from error
+    raise UsageError(f"The hub model {name!r} has no PyTorch weights.")
+
+
+def _has_weights(folder: Path) -> bool:
+    for name in _WEIGHT_FILES:
+        index = folder / f"{name}.index.json"
+        shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [name]
+        if all((folder / shard).exists() for shard in shards):
+            return True
+    return False
+
+
+def weights_identity(name_or_path: str | Path) -> str:
+    """What changes whenever the weights do: a hub model's commit, or a hash of a file or folder."""
+    path = Path(name_or_path)
+    if not path.exists():
+        return f"{name_or_path}@{weights_folder(name_or_path).name}"
+    files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+    hashes = (_file_hash(file.resolve(), file.stat().st_mtime_ns) for file in files)
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()
+
+
+@cache
+def _file_hash(path: Path, _modified: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@cache
+def choose_precision() -> str:
+    """bfloat16 where the hardware has it, else float32, unless NIGHTMILL_PRECISION says which."""
+    if chosen := os.environ.get("NIGHTMILL_PRECISION"):
+        if chosen not in _PRECISIONS:
+            raise UsageError(f"NIGHTMILL_PRECISION must be bfloat16 or float32, not {chosen!r}.")
+        return chosen
+    processor = Path("/proc/cpuinfo")
+    native = processor.exists() and "avx512_bf16" in processor.read_text()
+    return "bfloat16" if native or gpus() else "float32"

@@ -1,0 +1,37 @@
+"""The main job: CosMo writes tails for an event, and ConstraintChecker judges each."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from . import Context, RowError, job
+from .checker.job import CHECK_COLUMNS, CheckSettings, check_metrics, judge
+from .cosmo.job import GenerateSettings, check_event, relations_of, tails
+
+
+@dataclass(frozen=True, kw_only=True)
+class PopulateSettings(GenerateSettings, CheckSettings):
+    def __post_init__(self) -> None:
+        GenerateSettings.__post_init__(self)
+        CheckSettings.__post_init__(self)
+
+
+@job(
+    needs=["head"],
+    optional=["relation"],
+    adds={"relation": str, "latent": int, "tail": str, "logprob": float, **CHECK_COLUMNS},
+    settings=PopulateSettings,
+    check_row=check_event,
+    metrics=check_metrics,
+)
+async def populate(row: dict[str, Any], ctx: Context[PopulateSettings]) -> list[dict[str, Any]]:
+    async def judged(tail: dict[str, Any]) -> dict[str, Any]:
+        return tail | await judge(ctx, tail.get("source", row["head"]), tail["relation"], tail["tail"])
+
+    async def of_relation(relation: str) -> list[dict[str, Any]]:
+        return await asyncio.gather(*map(judged, await tails(ctx, row["head"], relation)))
+
+    found = await asyncio.gather(*map(of_relation, relations_of(row, ctx.settings)))
+    if not any(found):
+        raise RowError("CosMo wrote no usable tail for this event.")
+    return [triple for triples in found for triple in triples]

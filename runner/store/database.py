@@ -1,0 +1,114 @@
+"""The diskcache behind the store, with its unsafe defaults closed."""
+
+import sqlite3
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import diskcache
+import msgspec
+import psutil
+from diskcache.core import MODE_RAW
+
+from ..errors import UsageError
+
+FORMAT = 1
+FORMAT_KEY = "format"
+NETWORK_FILE_SYSTEMS = (
+    *("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "9p"),
+    *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph", "fuse.s3fs", "fuse.gcsfuse", "fuse.rclone"),
+)
+_ROWS_A_STATEMENT = 5000
+
+
+class NoPickleDisk(diskcache.Disk):  # type: ignore[misc]
+    """Reads plain values only. diskcache would otherwise unpickle whatever the file holds."""
+
+    def get(self, key: Any, raw: bool) -> Any:
+        if not raw:
+            raise UsageError("The store holds a pickled key, which nightmill never writes or reads.")
+        return key
+
+    def fetch(self, mode: int, filename: str | None, value: Any, read: bool) -> Any:
+        if mode != MODE_RAW:
+            raise UsageError("The store holds a pickled or outside value, which nightmill never reads.")
+        return value
+
+
+class Database(diskcache.Cache):  # type: ignore[misc]
+    """Text keys and JSON values, read and written a group at a time.
+
+    A group is one SQL statement with one result row, because Python's sqlite3 gives up the interpreter lock
+    for every row and then waits milliseconds to win it back from a busy event loop.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        refuse_network_folder(folder)
+        try:
+            super().__init__(
+                folder,
+                disk=NoPickleDisk,
+                eviction_policy="none",
+                cull_limit=0,
+                disk_min_file_size=2**40,  # side files are not synced
+                sqlite_auto_vacuum=0,
+                sqlite_mmap_size=0,
+                sqlite_wal_autocheckpoint=10_000,
+            )
+            found = self.get(FORMAT_KEY)
+            if found is None:
+                self.add(FORMAT_KEY, FORMAT, retry=True)
+        except (OSError, sqlite3.Error) as error:
+            raise UsageError(f"Cannot open the store in {folder}: {error}") from error
+        if found not in (None, FORMAT):
+            raise UsageError(f"The store in {folder} has format {found}; this nightmill reads {FORMAT}.")
+
+    def read_many(self, keys: Sequence[str]) -> dict[str, bytes]:
+        lines = self._joined(
+            "SELECT CAST(group_concat(c.key || ' ' || c.value, char(10)) AS BLOB) FROM json_each(?) wanted "
+            f"CROSS JOIN Cache c ON c.key = wanted.value AND c.raw = 1 AND c.mode = {MODE_RAW}",
+            keys,
+        )
+        pairs = (line.partition(b" ") for line in lines)
+        return {key.decode(): value for key, _, value in pairs}
+
+    def draws_of(self, requests: Sequence[str]) -> dict[str, list[str]]:
+        """The keys of all stored draws of each request, in order."""
+        lines = self._joined(
+            "SELECT CAST(group_concat(c.key, char(10)) AS BLOB) FROM json_each(?) wanted "
+            "CROSS JOIN Cache c ON c.key > wanted.value || '.' AND c.key < wanted.value || '/'",
+            requests,
+        )
+        draws: dict[str, list[str]] = {}
+        for key in sorted(line.decode() for line in lines):
+            draws.setdefault(key.partition(".")[0], []).append(key)
+        return draws
+
+    def write_many(self, answers: Sequence[tuple[str, bytes]]) -> None:
+        """Commit answers together. A key that is there already keeps its answer."""
+        now = time.time()
+        with self.transact(retry=True):
+            for start in range(0, len(answers), _ROWS_A_STATEMENT):
+                group = answers[start : start + _ROWS_A_STATEMENT]
+                self._sql(
+                    "INSERT OR IGNORE INTO Cache (key, raw, store_time, access_time, mode, value) "
+                    f"SELECT column1, 1, ?, ?, {MODE_RAW}, column2 "
+                    f"FROM (VALUES {','.join(['(?,?)'] * len(group))})",
+                    [now, now, *(part for answer in group for part in answer)],
+                )
+
+    def _joined(self, query: str, keys: Sequence[str]) -> Iterable[bytes]:
+        (joined,) = self._sql(query, (msgspec.json.encode(keys).decode(),)).fetchone()
+        return joined.split(b"\n") if joined else ()
+
+
+def refuse_network_folder(folder: Path) -> None:
+    """SQLite's locks do not hold across machines, so a store there would be damaged sooner or later."""
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(m.mountpoint)]
+    mount = max(reversed(mounts), key=lambda m: len(m.mountpoint), default=None)
+    if mount and mount.fstype.startswith(NETWORK_FILE_SYSTEMS):
+        raise UsageError(
+            f"{folder} is on a network file system ({mount.fstype}), where a store is not safe. Pass --cache "
+            "with a folder on a local disk; `nightmill store merge` joins the stores of several machines."
+        )

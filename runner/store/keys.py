@@ -1,0 +1,32 @@
+"""The keys that answers are stored under. Changing any of this changes the store's format."""
+
+from collections.abc import Mapping
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+
+_encode = msgspec.json.Encoder().encode
+
+# These choose how an answer is delivered and billed, never what it says.
+DELIVERY_FIELDS = frozenset(
+    {"service_tier", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+)
+
+
+def digest(value: Any) -> str:
+    """128 bits of a JSON value, as hexadecimal text."""
+    return blake2b(_encode(value), digest_size=16).hexdigest()
+
+
+def request_key(source: str, body: Mapping[str, Any]) -> str:
+    """The key of a request to a server or to a model in the pool.
+
+    Only the top level is sorted: the order of a schema's fields changes the answer.
+    """
+    fields = [
+        (name, int(value) if type(value) is float and value.is_integer() else value)
+        for name, value in sorted(body.items())
+        if name not in DELIVERY_FIELDS
+    ]
+    return digest((source, fields))

@@ -1,0 +1,22 @@
+"""The console, and a way to show untrusted text on it."""
+
+import re
+
+from rich.console import Console
+from rich.text import Text
+
+console = Console(highlight=False)
+messages = Console(stderr=True, highlight=False)
+
+# Control characters but for tab and newline, and the marks that reorder a line.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def without_controls(text: str) -> str:
+    """The text with escape sequences spelt out, so that a terminal shows them and does not obey them."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text from a user, a model or a server, with no markup or escapes left to interpret."""
+    return Text(without_controls(str(text)), style=style)

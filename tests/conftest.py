@@ -1,0 +1,76 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from fake_openai import FakeOpenAI
+from support import COMMAND
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    """Each test works in its own folder, with no key, and can reach no real server by default."""
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.startswith(("OPENAI_", "AZURE_OPENAI_", "VLLM_", "NIGHTMILL_CACHE")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    def run(*arguments, env=None, **options):
+        return subprocess.run(
+            [COMMAND, *map(str, arguments)],
+            cwd=tmp_path,
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            text=True,
+            timeout=400,
+            check=False,
+            **options,
+        )
+
+    return run
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Starts the command in the background. Whatever still runs when the test ends is killed."""
+    started = []
+
+    def start(*arguments):
+        command = [COMMAND, *map(str, arguments)]
+        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+        process.stdout.close()
+
+
+@pytest.fixture
+def servers():
+    started = []
+
+    def start():
+        started.append(FakeOpenAI().start())
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.stop()
+
+
+@pytest.fixture
+def server(servers):
+    return servers()
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(os.environ.get("NIGHTMILL_DATA") or Path.home() / ".cache/nightmill/data")
+    if not folder.is_dir():
+        pytest.skip("needs the public data: run `nightmill data fetch` or set NIGHTMILL_DATA")
+    return folder

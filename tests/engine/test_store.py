@@ -1,0 +1,209 @@
+"""What is reused, what is asked again, and what a store refuses."""
+
+import asyncio
+import itertools
+import random
+import sqlite3
+from collections import namedtuple
+from pathlib import Path
+
+import diskcache
+import pytest
+from fake_openai import error
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import echoes, numbered, prompts_run, results, rows_of
+
+import nightmill
+from nightmill.store.database import Database
+from nightmill.store.keys import request_key
+
+GREEDY = {"temperature": 0}
+
+
+def run(server, rows, **flags):
+    return nightmill.run("prompts", rows, progress=False, **{**server.options, **flags})
+
+
+def count_up(server):
+    numbers = itertools.count()
+    server.answer = lambda body: f"draw {next(numbers)}"
+
+
+@pytest.mark.parametrize("parameters", [{}, GREEDY])
+def test_adding_a_row_and_shuffling_costs_one_request(server, parameters):
+    prompts = numbered(200)
+    run(server, rows_of(prompts), settings=parameters)
+    prompts.append("new")
+    random.Random(1).shuffle(prompts)
+    table = run(server, rows_of(prompts), settings=parameters)
+    assert table["response"].to_list() == echoes(prompts)
+    assert len(server.requests) == 201
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model": "other"},
+        *({"settings": {name: 0.5}} for name in ("temperature", "top_p", "presence_penalty")),
+    ],
+)
+def test_another_model_or_parameter_reuses_nothing(server, change):
+    count_up(server)
+    first = run(server, rows_of(numbered(10)))
+    second = run(server, rows_of(numbered(10)), **change)
+    assert len(server.requests) == 20
+    assert not set(first["response"]) & set(second["response"])
+
+
+def test_another_server_reuses_nothing(servers):
+    for server in (servers(), servers()):
+        run(server, rows_of(numbered(10)))
+        assert len(server.requests) == 10
+
+
+def test_key_pacing_and_delivery_are_not_part_of_the_key(server, monkeypatch):
+    run(server, rows_of(numbered(10)))
+    monkeypatch.setenv("OPENAI_API_KEY", "another-key")
+    run(server, rows_of(numbered(10)), out="b", rpm=5000, concurrency=3, workers=1, flex=True)
+    run(server, rows_of(numbered(10)), out="c", batch=True)
+    assert len(server.requests) == 10
+    assert not server.batches.made
+
+
+def test_identical_greedy_requests_are_sent_once_even_in_flight(server):
+    server.latency = 0.1
+    table = run(server, rows_of(["same"] * 50), settings=GREEDY)
+    assert table["response"].to_list() == ["echo same"] * 50
+    assert len(server.requests) == 1
+
+
+def test_samples_are_separate_draws_and_come_back_the_same(server):
+    count_up(server)
+    first = run(server, rows_of(["same"]), settings={"n": 20})
+    assert first["response"].n_unique() == 20
+    assert first["sample"].to_list() == list(range(1, 21))
+    assert run(server, rows_of(["same"]), settings={"n": 20}, out="again").equals(first)
+    assert len(server.requests) == 20
+    assert "n" not in server.requests[0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_row_keeps_its_draw_whatever_moves(server, seed):
+    count_up(server)
+    chance = random.Random(seed)
+    rows = [{"id": number, "prompt": chance.choice("abc")} for number in range(40)]
+    drawn = dict(run(server, rows).select("id", "response").iter_rows())
+    rows.append({"id": 40, "prompt": "a"})
+    chance.shuffle(rows)
+    again = dict(run(server, rows).select("id", "response").iter_rows())
+    assert again.pop(40) not in drawn.values()
+    assert again == drawn
+    assert len(server.requests) == 41
+
+
+def test_an_unrelated_column_costs_nothing_and_repeats_no_draw(server):
+    count_up(server)
+    first = run(server, rows_of(["a", "a", "b"]))
+    second = run(server, [{"prompt": prompt, "note": "x"} for prompt in "aaba"])
+    assert len(server.requests) == 4
+    assert second["response"].n_unique() == 4
+    assert set(first["response"]) < set(second["response"])
+
+
+def test_a_draw_made_once_for_all_rows_survives_shuffling(server):
+    async def job(row, ctx):
+        return {"shared": (await ctx.once("intro", lambda: ctx.ask("intro"))).text}
+
+    for prompts in (["a", "b"], ["b", "a"]):
+        nightmill.run(job, rows_of(prompts), progress=False, **server.options)
+    assert len(server.requests) == 1
+
+
+def test_errors_are_not_stored(server):
+    server.answer = lambda body: error(400)
+    assert run(server, rows_of(["a"]))["status"].to_list() == ["failed"]
+    server.answer = lambda body: "fine"
+    assert run(server, rows_of(["a"]))["response"].to_list() == ["fine"]
+
+
+def test_an_answer_is_kept_when_the_job_stops_waiting_for_it(server):
+    server.latency = 0.3
+
+    async def impatient(row, ctx):
+        await asyncio.wait_for(ctx.ask("slow"), 0.1)
+
+    assert nightmill.run(impatient, rows_of(["slow"]), **server.options)["status"].to_list() == ["failed"]
+    assert run(server, rows_of(["slow"]))["status"].to_list() == ["ok"]
+    assert len(server.requests) == 1
+
+
+def test_several_runs_share_a_store(server, spawn):
+    arguments = prompts_run(600, *server.flags)
+    running = [spawn(*arguments, "--out", name) for name in "abc"]
+    assert [process.wait() for process in running] == [0, 0, 0]
+    sent = len(server.requests)
+    assert spawn(*arguments).wait() == 0
+    assert len(server.requests) == sent
+    assert all(results(name)["response"].to_list() == echoes(numbered(600)) for name in "abc")
+
+
+def test_nothing_is_evicted_past_the_size_limit():
+    with Database(Path("cache")) as database:
+        database.reset("size_limit", 1000)  # stands for diskcache's 1 GiB
+        database.write_many([("oldest", b"1")])
+        database.write_many([(f"k{number}", b"2" * 100_000) for number in range(30)])
+        assert database.cull() == 0
+        assert database.read_many(["oldest", "k29"]) == {"oldest": b"1", "k29": b"2" * 100_000}
+    assert not list(Path("cache").rglob("*.val"))
+
+
+class Trap:
+    def __reduce__(self):
+        return Path("unpickled").touch, ()
+
+
+def test_a_pickle_in_the_store_is_never_loaded(server):
+    run(server, rows_of(["a"]), settings=GREEDY)
+    with diskcache.Cache("cache") as cache:
+        (key,) = set(cache) - {"format"}
+        cache[key] = Trap()
+    assert run(server, rows_of(["a"]), settings=GREEDY)["response"].to_list() == ["echo a"]
+    with diskcache.Cache("cache") as cache:
+        cache["format"] = Trap()
+    with pytest.raises(nightmill.UsageError, match="pickled"):
+        run(server, rows_of(["a"]), settings=GREEDY)
+    assert not Path("unpickled").exists()
+
+
+def test_a_store_of_a_later_format_is_refused(server):
+    with diskcache.Cache("cache") as cache:
+        cache["format"] = 99
+    with pytest.raises(nightmill.UsageError, match="format 99"):
+        run(server, rows_of(["a"]))
+
+
+def test_a_damaged_answer_stops_the_run(server):
+    run(server, rows_of(["a"]))
+    with sqlite3.connect("cache/cache.db") as connection:
+        connection.execute("UPDATE Cache SET value = '{' WHERE key != 'format'")
+    connection.close()
+    with pytest.raises(nightmill.RunStopped, match="damaged"):
+        run(server, rows_of(["a"]))
+
+
+def test_a_store_on_a_network_file_system_is_refused(tmp_path, monkeypatch):
+    mount = namedtuple("mount", "mountpoint fstype")
+    mounts = [mount("/", "ext4"), mount(str(tmp_path / "home"), "nfs4")]
+    monkeypatch.setattr("psutil.disk_partitions", lambda **_: mounts)
+    with pytest.raises(nightmill.UsageError, match="network file system"):
+        Database(tmp_path / "home/cache")
+    Database(tmp_path / "homely").close()
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.dictionaries(st.text("abc", min_size=1), st.integers(0, 9), min_size=2))
+def test_keys_ignore_the_order_of_parameters_but_not_of_a_schema(fields):
+    backwards = dict(reversed(fields.items()))
+    assert request_key("s", fields) == request_key("s", {name: float(n) for name, n in backwards.items()})
+    assert request_key("s", {"schema": fields}) != request_key("s", {"schema": backwards})
