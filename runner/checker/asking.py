@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import Context, Refused
+from .. import Context, Refused, UsageError
 from .rules import Check
 from .verdict import Answer, check_answer
 from .wording import Triple
@@ -16,10 +16,23 @@ _REASONING_MODEL = re.compile(r"(?:^|/)(?:gpt-(?:[5-9]|\d\d\b(?!-turbo))|o\d)")
 _LOCAL_LIMITS, _SERVED_LIMITS = (16, 256), (256, 2048)
 
 
+def _reasons(ctx: Context[Any], model: str | None) -> bool:
+    effort = ctx.parameters.get("reasoning_effort")
+    return effort != "none" and bool(effort or _REASONING_MODEL.search(model or ctx.model))
+
+
+async def _score(ctx: Context[Any], prompt: str, choices: list[str], model: str | None = None) -> list[float]:
+    if _reasons(ctx, model):
+        raise UsageError(
+            f"{model or ctx.model} gives no log-probabilities while it reasons. "
+            "Add --set reasoning_effort=none, or use --set decide=text."
+        )
+    return await ctx.score(prompt, choices, model=model)
+
+
 def _defaults(ctx: Context[Any], model: str | None, long: bool, temperature: float) -> dict[str, Any]:
     """The paper's temperature and an output limit, where the model takes them and the run sets none."""
-    effort = ctx.parameters.get("reasoning_effort")
-    if effort != "none" and (effort or _REASONING_MODEL.search(model or ctx.model)):
+    if _reasons(ctx, model):
         return {}
     defaults: dict[str, Any] = {"temperature": temperature}
     if "max_tokens" not in ctx.parameters:
@@ -38,7 +51,7 @@ async def ask_text(
 
 async def ask_odds(ctx: Context[Any], prompt: str, answers: tuple[str, str] = ("Yes", "No")) -> float:
     """Log-odds that the reply begins with the first answer and not the second."""
-    yes, no = await ctx.score(prompt, list(answers))
+    yes, no = await _score(ctx, prompt, list(answers))
     return yes - no
 
 
@@ -52,7 +65,7 @@ async def violation_odds(ctx: Context[Any], check: Check, triple: Triple, model:
         return -1.0 if re.search(check.design.pattern, triple.tail) else 1.0
     options = check.design.options
     openings = {name.split()[0]: label for label, names in options.items() for name in (label, *names)}
-    scores = np.array(await ctx.score(check_prompt(check, triple), list(openings), model=model))
+    scores = np.array(await _score(ctx, check_prompt(check, triple), list(openings), model))
     violating = np.array([label == check.violating for label in openings.values()])
     return float(np.logaddexp.reduce(scores[violating]) - np.logaddexp.reduce(scores[~violating]))
 

@@ -8,9 +8,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import polars as pl
 
-from .. import Context, UsageError, data_path, job
+from .. import Context, UsageError, data_path, job, unknown_name
 from .asking import ask_check
 from .benchmarks import benchmark
 from .job import check_row
@@ -40,6 +41,8 @@ VOTE_COLUMNS = ["post-pilot", *ABLATIONS]
 
 def grid(benchmarks: Sequence[str], methods: Sequence[str], sample: int | None = None) -> pl.DataFrame:
     """`sample` keeps that many triples of each benchmark, the same ones for every method."""
+    for method in set(methods) - set(METHODS["ckbp2"]):
+        raise UsageError(unknown_name("method", method, METHODS["ckbp2"]))
     parts = []
     for name in benchmarks:
         triples = benchmark(name).select("head", "relation", "tail", "label").with_row_index("number")
@@ -111,6 +114,8 @@ async def experiment(row: dict[str, Any], ctx: Context[CheckSettings]) -> dict[s
     settings = _row_settings(row, ctx.settings)
     rules = load_rules(settings.rules)
     triple = make_triple(rules, row["head"], row["relation"], row["tail"])
+    if row["benchmark"] == "sd-atomic":  # the authors left its tails as they are
+        triple = replace(triple, templates=msgspec.structs.replace(triple.templates, rewrites=[]))
     return await _outcomes(
         row,
         await main_votes(ctx, settings, triple),
@@ -149,4 +154,4 @@ def replay_recordings(rows: pl.DataFrame, parser: str) -> pl.DataFrame:
 
     if not (replayed := asyncio.run(replay_all())):
         raise UsageError("No least-to-most replies are among the recordings.")
-    return pl.DataFrame(replayed, infer_schema_length=None).with_columns(model=pl.lit("recorded"))
+    return pl.DataFrame(replayed, infer_schema_length=None)

@@ -3,15 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 
+_AFFIRMING = ("yes", "true")
 _VERDICT = r"(yes|no|true|false)\b(?! ?(?:or|/) ?(?:yes|no|true|false)\b)"
 _LABEL = r"\b(?:answer|verdict|conclusion|choice)(?: is| would be)?[\s:=-]+(?:option )?"
 _CLAUSE_END = r"(?=\s*(?:[^\w\s]|$)|[ \t]*\n| (?:it|this|the|that|because|since|as)\b)"
-# In order of trust: a labelled answer, a reply that opens with one, a last sentence that is one.
-_VERDICT_FORMS = [
-    re.compile(_LABEL + _VERDICT + _CLAUSE_END),
-    re.compile(r"\A\W*" + _VERDICT + _CLAUSE_END),
-    re.compile(r"(?:[.,:;!?\n-]|\bso)\s*" + _VERDICT + r"\W*\Z"),
-]
+_NOT_DENIED = r"(?<!not )(?<!not a )(?<!not an )(?<!no )(?<! or )(?<! or a )\b"
+_LABELLED = re.compile(_LABEL + _VERDICT + _CLAUSE_END)
+_OPENING = re.compile(r"\A\W*" + _VERDICT + _CLAUSE_END)
+_CLOSING = re.compile(r"(?:[.,:;!?\n-]|\bso)\s*" + _VERDICT + r"\W*\Z")
 _CONCLUSION = re.compile(
     r"(?<!whether the )(?<!if the )(?<!whether )(?<!if )\b(?:statement|it|this)(?: is|s)"
     r"(?P<negated> not|nt)? (?:\w+ly |quite |very )?"
@@ -28,12 +27,23 @@ def _plain(reply: str) -> str:
 def read_verdict(reply: str) -> bool | None:
     """Yes or no, wherever the reply commits to it."""
     text = _plain(reply)
-    for form in _VERDICT_FORMS:
-        if found := form.findall(text):
-            return found[-1] in ("yes", "true")
-    if conclusions := list(_CONCLUSION.finditer(text)):
-        return bool(conclusions[-1]["good"]) != bool(conclusions[-1]["negated"])
-    return None
+    if labelled := _LABELLED.findall(text.rpartition("\n")[2]):
+        return labelled[-1] in _AFFIRMING
+    if (opening := _OPENING.match(text)) and not _LABELLED.search(text):
+        return opening[1] in _AFFIRMING
+    # Reasoning answers questions of its own on the way, so the last commitment is the one that counts.
+    commitments = [
+        *(
+            (found.end(), found[1] in _AFFIRMING)
+            for form in (_LABELLED, _CLOSING)
+            for found in form.finditer(text)
+        ),
+        *(
+            (found.end(), bool(found["good"]) != bool(found["negated"]))
+            for found in _CONCLUSION.finditer(text)
+        ),
+    ]
+    return max(commitments)[1] if commitments else None
 
 
 def read_verdict_as_published(reply: str, *, reasoned: bool) -> bool:
@@ -66,7 +76,7 @@ def read_choice(reply: str, options: Mapping[str, Sequence[str]]) -> str | None:
         return named[labelled[-1]]
     lines = [re.match(r"\W*(?:option |statement )?" + option, line) for line in text.splitlines()]
     # Several options in a reply are a discussion, not a choice.
-    for found in ([line[1] for line in lines if line], re.findall(r"\b" + option, text)):
+    for found in ([line[1] for line in lines if line], re.findall(_NOT_DENIED + option, text)):
         if len(picked := {named[name] for name in found}) == 1:
             return picked.pop()
     return None

@@ -1,0 +1,141 @@
+"""`check` on the local backend against a batched transformers loop, and the time of KATE and of metrics.
+
+Run it with `python benchmarks/check.py`. Both sides are whole processes with every core, on the same prompts.
+"""
+
+import itertools
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+MODEL = "google/flan-t5-base"
+TRIPLES, BATCH, EXEMPLARS = 240, 32, 1000
+
+
+def transformers_loop(folder: str, precision: str, prompts_file: str) -> None:
+    """The peer: one forward pass for each batch of prompts, sorted by length. Prints log-odds of a yes."""
+    import torch
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=getattr(torch, precision)).eval()
+    asked = json.loads(Path(prompts_file).read_text())
+    ordered, odds = sorted(asked, key=len), {}
+    with torch.inference_mode():
+        for start in range(0, len(ordered), BATCH):
+            batch = ordered[start : start + BATCH]
+            inputs = tokenizer(batch, padding=True, return_tensors="pt")
+            logits = model(**inputs, decoder_input_ids=torch.zeros(len(batch), 1, dtype=torch.long)).logits
+            for prompt, row in zip(batch, logits[:, 0].float(), strict=True):
+                yes, no = (row[tokenizer.encode(word)[0]] for word in asked[prompt])
+                odds[prompt] = float(yes - no)
+    print(json.dumps(odds))
+
+
+def timed(*command: object) -> tuple[float, str]:
+    start = time.perf_counter()
+    done = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
+    return time.perf_counter() - start, done.stdout
+
+
+def run_check(folder: Path, name: str, triples: list[dict[str, object]], *flags: object) -> float:
+    (folder / f"{name}.json").write_text(json.dumps(triples))
+    places = ["--input", folder / f"{name}.json", "--out", folder / name, "--cache", folder / f"{name}-store"]
+    program = Path(sys.executable).with_name("nightmill")
+    return timed(program, "run", "check", *places, "--set", "constraints=none", *flags)[0]
+
+
+def made_up_triples(count: int) -> list[dict[str, object]]:
+    from nightmill.checker.chains import worked_examples
+
+    parts = zip(*(item["triple"] for item in worked_examples()["chains"]), strict=True)
+    every = list(itertools.product(*(sorted(set(part)) for part in parts)))
+    return [
+        {"head": head, "relation": relation, "tail": tail, "label": number % 2}
+        for number, (head, relation, tail) in enumerate(random.Random(count).sample(every, count))
+    ]
+
+
+def against_transformers(folder: Path) -> None:
+    from nightmill import choose_precision, read_results, weights_folder
+    from nightmill.checker.prompts import zero_shot
+    from nightmill.checker.rules import load_rules
+    from nightmill.checker.wording import make_triple
+
+    rules, triples, weights = load_rules(), made_up_triples(TRIPLES), weights_folder(MODEL)
+    ours = run_check(folder, "local", triples, "--model", MODEL, "--set", "method=zero-shot")
+    asked, odds = {}, {}
+    for row in read_results(folder / "local").iter_rows(named=True):
+        for number, design in rules.designs.items():
+            prompt = zero_shot(design, make_triple(rules, row["head"], row["relation"], row["tail"]))
+            asked[prompt], odds[prompt] = design.answers, json.loads(row["answers"])[f"design {number}"]
+    (folder / "prompts.json").write_text(json.dumps(asked))
+    print(f"check on local, {choose_precision()}: {len(asked)} prompts in {ours:.1f} s")
+    # float32 is what transformers loads unless told.
+    for precision in dict.fromkeys(["float32", choose_precision()]):
+        theirs, output = timed(sys.executable, __file__, weights, precision, folder / "prompts.json")
+        gaps = [abs(value - odds[prompt]) for prompt, value in json.loads(output).items()]
+        gap = sum(gaps) / len(gaps)
+        assert gap < 0.1, f"the two sides disagree by {gap} in log-odds"
+        print(
+            f"  transformers, {precision}: {theirs:.1f} s, {theirs / ours:.2f}x ours; mean log-odds gap {gap:.3f}"
+        )
+
+
+class AlwaysYes(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers["Content-Length"]))
+        body = json.dumps({"choices": [{"finish_reason": "stop", "message": {"content": "Yes"}}]}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+def kate(folder: Path) -> None:
+    (folder / "pool.json").write_text(json.dumps(made_up_triples(EXEMPLARS)))
+    with ThreadingHTTPServer(("127.0.0.1", 0), AlwaysYes) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        flags = [
+            "--backend",
+            "openai",
+            "--model",
+            "yes",
+            "--base-url",
+            f"http://127.0.0.1:{server.server_port}/v1",
+        ]
+        flags += ["--concurrency", 4, "--set", "method=few-shot-kate", "--set", "design=3"]
+        flags += ["--set", f"exemplars={folder / 'pool.json'}"]
+        for count in (200, 2000):
+            seconds = run_check(folder, f"kate-{count}", made_up_triples(count), *flags)
+            print(f"KATE over {EXEMPLARS} exemplars, instant server: {count} triples in {seconds:.1f} s")
+        server.shutdown()
+
+
+def metrics(folder: Path) -> None:
+    from nightmill import read_results
+    from nightmill.checker.metrics import check_metrics
+
+    for count in (100_000, 1_000_000):
+        table = read_results(folder / "local").sample(count, with_replacement=True, seed=0)
+        start = time.perf_counter()
+        assert check_metrics(table.lazy(), None)["labelled"] == count
+        print(f"metrics with bootstrap intervals: {count} triples in {time.perf_counter() - start:.2f} s")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        transformers_loop(*sys.argv[1:])
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            for part in (against_transformers, kate, metrics):
+                part(Path(scratch))

@@ -1,0 +1,44 @@
+"""`nightmill calibrate`"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..flags import run_flags
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.option(
+    "--input",
+    "triples",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Your own triples, with a label column.  [default: CKBPv2's dev split]",
+)
+@click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@run_flags
+def command(file: Path, triples: Path | None, force: bool, **flags: Any) -> None:
+    """Fit `check`'s weights, threshold and constraint cut-offs for a model, and save them in FILE."""
+    from ... import RunStopped, UsageError, run
+    from ...checker.benchmarks import benchmark
+    from ...checker.fitting import collect, fit_calibration
+    from ...terminal import console, plain
+
+    if file.exists() and not force:
+        raise UsageError(f"{file} exists. Add --force to replace it.")
+    if not file.parent.is_dir():
+        raise UsageError(f"There is no folder {file.parent}.")
+    table = run(collect, triples or benchmark("ckbp2-dev"), **flags)
+    if errors := table["error"].drop_nulls().to_list():
+        raise RunStopped(
+            f"Nothing was fitted, as {len(errors)} triples have no score. The first: {errors[0]}"
+        )
+    fitted = fit_calibration(table, triples.name if triples else "CKBPv2 dev")
+    file.write_bytes(fitted.to_json())
+    lines = [
+        *(f"{name.replace('_', ' ')}: {value}" for name, value in fitted.fitted_on.items()),
+        f"constraints kept: {', '.join(fitted.vetoes) or 'none'}",
+        f"Use it with {fitted.model}: nightmill run check --set calibration={file} ...",
+    ]
+    console.print(plain("\n".join(lines)), soft_wrap=True)
