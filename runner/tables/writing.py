@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..errors import UsageError
+
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
@@ -23,3 +25,14 @@ def replacing(target: Path) -> Iterator[Path]:
         raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def saving(target: Path) -> Iterator[Path]:
+    """`replacing` for a file that the user named: its folder is made, and a failure is a UsageError."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as draft:
+            yield draft
+    except OSError as error:
+        raise UsageError(f"Cannot write {target}: {error.strerror or error}.") from None
