@@ -46,7 +46,8 @@ def _choose_sheet(book: CalamineWorkbook, columns: Columns, name: str | None) ->
 
 def _rows(sheet: CalamineSheet) -> Iterator[Cells]:
     if sheet.start is not None:
-        for number, cells in enumerate(sheet.iter_rows(preserve_errors=True), 1):
+        rows: Iterator[list[Any]] = sheet.iter_rows(preserve_errors=True)
+        for number, cells in enumerate(rows, 1):
             yield number, [cell if type(cell) is str else _as_text(cell) for cell in cells]
 
 

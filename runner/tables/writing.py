@@ -12,7 +12,7 @@ from ..errors import UsageError
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """A path to write to, which takes the place of `target` if the block ends without an error."""
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    draft = target.with_name(f".{target.name}.tmp")  # a fixed name, so that what a kill leaves is reused
     try:
         yield draft
         with draft.open("rb") as file:

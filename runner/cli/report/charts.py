@@ -7,7 +7,7 @@ import pygal
 from markupsafe import Markup
 from pygal.style import Style
 
-COLOURS = ("#3b6fd4", "#e0822b", "#2e9e6b", "#b5489c", "#8466d6", "#1f9bb0", "#a8892a", "#d04a4a")
+COLOURS = ("#4a7fe0", "#e0822b", "#2e9e6b", "#b5489c", "#8466d6", "#1f9bb0", "#a8892a", "#d04a4a")
 
 
 class Line(NamedTuple):
@@ -56,7 +56,7 @@ def line_chart(title: str, lines: Sequence[Line]) -> Chart | None:
             "",
             [(round(time / seconds, 4), round(value, 4)) for time, value in line.points],
             show_dots=len(line.points) < 10,
-            stroke_style={"width": 2, "dasharray": "5, 4" if line.dashed else "none"},
+            stroke_style={"dasharray": "5, 4" if line.dashed else "none"},
         )
     chart.add_xml_filter(_without_scripts)
     return Chart(title, drawn, Markup(chart.render(is_unicode=True)))
@@ -86,5 +86,6 @@ def _style(colours: list[str]) -> Style:
         title_font_size=12,
         opacity="1",
         stroke_opacity="1",
+        stroke_width="2",
         colors=colours,
     )
