@@ -87,7 +87,7 @@ def test_typed_columns(tmp_path):
         "price": [decimal.Decimal("1.50"), None],
     }
     assert read_csv(exported(tmp_path, table, "out.csv"))[1:] == [
-        ['["=a"]', "2024-01-31", "'=b", str(2**60), "-inf", "true", "1.50"],
+        ['["=a"]', "2024-01-31", "'=b", str(2**60), "-inf", "True", "1.50"],
         ["", "", "", "-3", "0.5", "", ""],
     ]
     assert read_excel(exported(tmp_path, table, "out.xlsx"))[1:] == [

@@ -137,10 +137,10 @@ def test_only_a_report_is_replaced(cli, run_job, tmp_path):
 def test_a_large_table_shows_a_spread_and_its_rare_failures(tmp_path):
     statuses = ["failed" if n in (7, 77_777) else "ok" for n in range(100_000)]
     others = dict.fromkeys(["error", "input_tokens", "output_tokens", "cost"])
-    pl.DataFrame({"n": range(100_000), "status": statuses, **others}).write_parquet(
+    pl.DataFrame({"^n$": range(100_000), "status": statuses, **others}).write_parquet(
         tmp_path / "results.parquet"
     )
-    samples = sample_rows(tmp_path / "results.parquet", name_columns(["n"], {"n": "n"}, [], []))
+    samples = sample_rows(tmp_path / "results.parquet", name_columns(["^n$"], {"n": "^n$"}, [], []))
     assert [row.number for row in samples.rows if row.status == "failed"] == [8, 77_778]
     assert (samples.total, len(samples.rows), samples.rows[-1].number) == (100_000, 1002, 99_903)
     assert all(row.cells[0] == str(row.number - 1) for row in samples.rows)

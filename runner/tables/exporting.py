@@ -1,9 +1,12 @@
 """Copying a results table into the formats that other programs open."""
 
+import csv
 import math
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +15,15 @@ import polars as pl
 
 from ..errors import UsageError
 from .frames import batches
+from .limits import CELL_SIZE, rows_per_chunk
 from .writing import saving
 
-# What a spreadsheet would run as a formula, and the signed numbers among those, which are harmless.
-_FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"  # noqa: RUF001
-_NUMBER = r"^[+-]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
+# Text that a spreadsheet would run as a formula. A signed number is harmless.
+_FORMULA = re.compile(
+    r"(?![+-](\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?\Z)(\s*[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r])"
+)
 
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CHARACTERS, _EXCEL_DIGITS = 1_048_576, 16_384, 32_767, 15
-_SLICE_CELLS = 100_000
 
 
 def writer_for(target: Path) -> Callable[[Path, Path], object]:
@@ -51,7 +55,9 @@ def _headers(results: Path) -> list[str]:
 
 def _slices(results: Path) -> Iterator[pl.DataFrame]:
     for batch in batches(results):
-        yield from batch.iter_slices(max(1, _SLICE_CELLS // batch.width))
+        yield from batch.iter_slices(
+            rows_per_chunk(batch.estimated_size() / batch.height + CELL_SIZE * batch.width)
+        )
 
 
 def flattened(column: pl.Series) -> pl.Series:
@@ -71,25 +77,19 @@ def _write_jsonl(results: Path, target: Path) -> None:
             file.write(encoder.encode_lines(rows.to_dicts()))
 
 
+def _flat_rows(results: Path) -> Iterator[tuple[Any, ...]]:
+    for rows in _slices(results):
+        yield from zip(*(flattened(column).to_list() for column in rows), strict=True)
+
+
 def _write_csv(results: Path, target: Path) -> None:
-    headers = _defused(pl.Series(_headers(results)))
+    runs = _FORMULA.match
     # Without the byte-order mark Excel reads UTF-8 as its local encoding.
     with target.open("w", encoding="utf-8-sig", newline="") as file:
-        file.write(_csv_lines([headers[place : place + 1] for place in range(len(headers))]))
-        for rows in _slices(results):
-            file.write(_csv_lines([_defused(flattened(column)) for column in rows]))
-
-
-def _csv_lines(columns: list[pl.Series]) -> str:
-    table = pl.DataFrame({str(place): column for place, column in enumerate(columns)})
-    return table.write_csv(include_header=False, quote_style="non_numeric")
-
-
-def _defused(column: pl.Series) -> pl.Series:
-    if column.dtype != pl.String:
-        return column
-    runs = column.str.contains(_FORMULA) & ~column.str.contains(_NUMBER)
-    return ("'" + column).zip_with(runs.fill_null(False), column)
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(
+            [f"'{cell}" if type(cell) is str and runs(cell) else cell for cell in row]
+            for row in chain([_headers(results)], _flat_rows(results))
+        )
 
 
 def _write_excel(results: Path, target: Path) -> None:
@@ -117,8 +117,7 @@ def _fill_sheet(sheet: Any, headers: list[str], results: Path, bold: Any) -> Non
     sheet.set_row(0, None, bold)
     for place, header in enumerate(headers):
         _write_cell(sheet, 0, place, header)
-    rows = (zip(*(flattened(column).to_list() for column in rows), strict=True) for rows in _slices(results))
-    for number, row in enumerate((row for piece in rows for row in piece), 1):
+    for number, row in enumerate(_flat_rows(results), 1):
         for place, value in enumerate(row):
             if type(value) is str and len(value) > _EXCEL_CHARACTERS:
                 raise UsageError(

@@ -31,7 +31,7 @@ def frame_chunks(source: Path | pl.DataFrame | pl.LazyFrame) -> Iterator[pl.Data
             for rows in batch.iter_slices(CHUNK_ROWS):
                 yield from _bounded(rows, first)
                 first += rows.height
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise BadInput(f"The table cannot be read: {str(error).splitlines()[0]}") from None
 
 

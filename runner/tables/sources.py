@@ -40,7 +40,7 @@ class Reader:
     def chunks(self) -> Iterator["Chunk | pl.DataFrame"]:
         source = self._source
         if isinstance(source, str | PathLike):
-            return self._file_chunks(Path(source))
+            return self._file_chunks(Path(source).expanduser())
         if hasattr(source, "collect_schema"):  # a Polars frame, told without importing Polars
             from .frames import frame_chunks
 

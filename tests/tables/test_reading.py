@@ -275,7 +275,9 @@ def test_long_rows_make_short_chunks(tmp_path):
         assert max(map(len, stage_input(source, tmp_path / str(number), Columns()).chunks())) <= 4
 
 
-@pytest.mark.parametrize("source", [{"prompt": ["a"]}, ["a"], [{"prompt": object()}], [], 3])
+@pytest.mark.parametrize(
+    "source", [{"prompt": ["a"]}, ["a"], [{"prompt": object()}], [], 3, pl.scan_csv("absent")]
+)
 def test_python_values_that_are_not_rows(tmp_path, source):
     with pytest.raises(UsageError, match="The input"):
         stage_input(source, tmp_path, Columns(["prompt"]))

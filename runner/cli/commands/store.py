@@ -1,3 +1,4 @@
+import shlex
 import sys
 from pathlib import Path
 
@@ -61,14 +62,14 @@ def verify(cache: Path) -> None:
     from ...store import upkeep
     from ..outcome import say
 
-    verdict = upkeep.verify(cache)
+    verdict, folder = upkeep.verify(cache), shlex.quote(str(cache))
     if verdict.file_faults:
         say(f"The store's file is damaged: {'; '.join(verdict.file_faults)}", "red")
-        say(f"To save what can be read: nightmill store merge {cache} --cache NEW_FOLDER")
+        say(f"To save what can be read: nightmill store merge {folder} --cache NEW_FOLDER")
         sys.exit(_DAMAGED)
     if verdict.damaged:
         say(f"{verdict.damaged:,} of {verdict.answers:,} answers are damaged.", "red")
-        say(f"To have them asked again: nightmill store prune --damaged --cache {cache}")
+        say(f"To have them asked again: nightmill store prune --damaged --cache {folder}")
         sys.exit(_DAMAGED)
     say(f"All {verdict.answers:,} answers are sound.")
 

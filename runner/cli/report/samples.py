@@ -42,7 +42,8 @@ def sample_rows(results: Path, names: ResultNames) -> Samples:
             places = (statuses == status).arg_true()
             chosen = places[-seen[status] % step :].gather_every(step)
             seen[status] += len(places)
-            columns = [_texts(batch[header].gather(chosen)) for header in headers]
+            picked = batch[chosen]
+            columns = [_texts(picked[header]) for header in headers]
             rows += [
                 SampleRow(start + at + 1, status, cells) for at, *cells in zip(chosen, *columns, strict=True)
             ]
