@@ -84,7 +84,7 @@ def against_transformers(folder: Path) -> None:
         gap = sum(gaps) / len(gaps)
         assert gap < 0.1, f"the two sides disagree by {gap} in log-odds"
         print(
-            f"  transformers, {precision}: {theirs:.1f} s, {theirs / ours:.2f}x ours; mean log-odds gap {gap:.3f}"
+            f"  transformers, {precision}: {theirs:.1f} s, {theirs / ours:.2f}x ours; log-odds gap {gap:.3f}"
         )
 
 

@@ -31,7 +31,6 @@ def worked_examples() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name("worked_examples.toml").read_text("utf-8"))
 
 
-@cache
 def shipped_chains(rules: str | None) -> list[Exemplar]:
     return [
         Exemplar(make_triple(load_rules(rules), *item["triple"]), item["label"], item["rationale"])

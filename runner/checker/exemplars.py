@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .. import Context, Model, UsageError, data_path, read_rows, weights_identity
 from .labels import read_label
-from .rules import load_rules
+from .rules import file_version, load_rules
 from .settings import CheckSettings
 from .wording import Triple, make_triple
 
@@ -22,9 +22,13 @@ class Exemplar(NamedTuple):
     rationale: str = ""
 
 
-@cache
 def exemplar_pool(path: str | None, rules: str | None) -> list[Exemplar]:
     """The user's labelled triples, or the paper's training exemplars."""
+    return _read_pool(path, rules, (file_version(path), file_version(rules)))
+
+
+@cache
+def _read_pool(path: str | None, rules: str | None, _versions: object) -> list[Exemplar]:
     source = path or data_path("ckbp/trn_w_assertion_1094.csv")
     pool = []
     for number, row in enumerate(read_rows(source, needs=["head", "relation", "tail", "label"]), 1):

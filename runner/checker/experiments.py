@@ -6,7 +6,7 @@ Both give one row for each triple and method. A row holds the designs' votes und
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import polars as pl
@@ -17,23 +17,18 @@ from .benchmarks import benchmark
 from .job import check_row
 from .methods import main_votes
 from .rules import Check, load_rules
-from .settings import CheckSettings
+from .settings import CheckSettings, Method
 from .verdict import Answer, check_answer, conclude, main_answer
 from .wording import make_triple
 
-MAIN_METHODS = [
-    "zero-shot",
-    "few-shot-random",
-    "few-shot-kate",
-    "few-shot-kate-s",
-    "zero-shot-cot",
-    "few-shot-cot",
-]
-LEAST_TO_MOST = ["least-to-most", "few-shot-least-to-most"]
+PAPER_METHODS = [method for method in get_args(Method) if method not in ("auto", "ensemble")]
+LEAST_TO_MOST = [method for method in PAPER_METHODS if method.endswith("least-to-most")]
 # "ablation" is zero-shot under each single constraint, apart so that it is not counted in zero-shot's cost.
 METHODS = {
-    "ckbp2": [*MAIN_METHODS, "active-cot", "automate-cot", *LEAST_TO_MOST, "ablation"],
-    "sd-atomic": MAIN_METHODS,
+    "ckbp2": [*PAPER_METHODS, "ablation"],
+    "sd-atomic": [
+        method for method in PAPER_METHODS if method not in ("active-cot", "automate-cot", *LEAST_TO_MOST)
+    ],
 }
 ABLATIONS = ["typing:1", "typing:2", "temporal-everywhere", "temporal:2", "ambiguity:1", "ambiguity:2"]
 VOTE_COLUMNS = ["post-pilot", *ABLATIONS]
@@ -41,8 +36,8 @@ VOTE_COLUMNS = ["post-pilot", *ABLATIONS]
 
 def grid(benchmarks: Sequence[str], methods: Sequence[str], sample: int | None = None) -> pl.DataFrame:
     """`sample` keeps that many triples of each benchmark, the same ones for every method."""
-    for method in set(methods) - set(METHODS["ckbp2"]):
-        raise UsageError(unknown_name("method", method, METHODS["ckbp2"]))
+    if unknown := set(methods) - set(METHODS["ckbp2"]):
+        raise UsageError(unknown_name("method", min(unknown), METHODS["ckbp2"]))
     parts = []
     for name in benchmarks:
         triples = benchmark(name).select("head", "relation", "tail", "label").with_row_index("number")

@@ -22,7 +22,8 @@ from .settings import CheckSettings, reasons_first
 from .verdict import as_json
 from .wording import make_triple
 
-Floats, Flags = NDArray[np.float64], NDArray[np.bool_]
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 
 RIDGE = 5.0
 FOLDS = 10

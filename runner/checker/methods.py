@@ -61,7 +61,9 @@ async def _main_reply(ctx: Context[Any], settings: CheckSettings, number: str, t
         key = (method, number, ctx.model, *_exemplar_settings(settings), settings.rules)
         return await reason(ctx, design, triple, await ctx.once(key, lambda: choose(ctx, design, settings)))
     # A relation without a constraint has nothing to decompose, and is asked zero-shot.
-    if method.endswith("least-to-most") and (checks := rules.checks("post-pilot")[triple.relation]):
+    if method.endswith("least-to-most") and (
+        checks := [check for check in rules.checks("post-pilot")[triple.relation] if check.design.prompt]
+    ):
         return await least_to_most(
             ctx, rules, design, triple, checks[0], with_exemplars=method.startswith("few")
         )

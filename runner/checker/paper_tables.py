@@ -1,6 +1,7 @@
 """The paper's tables from the rows of an experiment grid, with the published figures beside ours."""
 
 import tomllib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -69,7 +70,7 @@ def _main(rows: pl.DataFrame, benchmark: str) -> PaperTable:
             lines.append({"method": method, "checker": name, **ours, **dict(theirs)})
     if benchmark == "ckbp2":
         return PaperTable("CKBPv2, mean over designs (Tables 2 and 6)", lines)
-    note = "The paper says that both constraints were used, but its figures are those of typing alone."
+    note = "The published figures for the checker are those of the typing constraint alone."
     return PaperTable("SD-ATOMIC, design 3 (Table 2)", lines, note)
 
 
@@ -117,11 +118,12 @@ def _ablation(rows: pl.DataFrame) -> PaperTable:
 def _cost(rows: pl.DataFrame) -> PaperTable:
     lines = []
     for method, group in _methods(rows):
-        line = {"method": method, "constraint questions": group["constraint_questions"].sum()}
+        line: dict[str, Any] = {"method": method, "constraint questions": group["constraint_questions"].sum()}
         line["unreadable"] = group["unreadable"].sum()
         if "input_tokens" in group:
-            asked = group["post-pilot"].str.count_matches(",").fill_null(0).sum() + len(group)
-            line["tokens"] = round((group["input_tokens"].sum() + group["output_tokens"].sum()) / asked, 1)
+            designs = pl.col("post-pilot").str.count_matches(",").fill_null(0) + 1
+            tokens = (pl.col("input_tokens") + pl.col("output_tokens")).sum() / designs.sum()
+            line["tokens"] = round(group.select(tokens).item(), 1)
             line["USD"] = None if group["cost"].is_null().all() else f"{group['cost'].sum():.4f}"
         lines.append(line | {"paper's words": published()["words"].get(method)})
     note = "Tokens and words are for one triple and one design; the tokens include the checker's share."
@@ -135,23 +137,29 @@ def paper_tables(rows: pl.DataFrame) -> list[PaperTable]:
     return [table for table in tables if table.rows]
 
 
-def differences(tables: list[PaperTable]) -> list[str]:
-    """Each figure that is further from ChatGPT's published one than rounding explains."""
-    pairs = []
-    for table in tables:
-        for above, row in zip([{}, *table.rows], table.rows, strict=False):
-            if "ChatGPT F1" in row:
-                name = f"{table.title}: {row['method']}, checker {row['checker']}"
-                pairs += [
-                    (f"{name}, {figure}", row[figure], row[f"ChatGPT {figure}"]) for figure in ("acc", "F1")
-                ]
-            elif row.get("constraint") == "  paper":
-                pairs += [
-                    (f"{table.title}: {above['constraint']}, {each}", above[each], row[each])
-                    for each in list(row)[1:]
-                ]
+def _comparisons(table: PaperTable) -> Iterator[tuple[str, float | None, float | None]]:
+    """What a figure belongs to, ours, and ChatGPT's in the paper."""
+    for above, row in zip([{}, *table.rows], table.rows, strict=False):
+        if "ChatGPT F1" in row:
+            name = f"{table.title.partition(',')[0]} {row['method']}"
+            yield from ((name, row[figure], row[f"ChatGPT {figure}"]) for figure in ("acc", "F1"))
+        elif row.get("constraint") == "  paper":
+            yield from ((f"Table 3 {above['constraint']}", above[each], row[each]) for each in list(row)[1:])
+
+
+def compare_with_published(tables: list[PaperTable]) -> list[str]:
+    """Lines that say how many figures match, and what is known about those that do not."""
+    gaps = [
+        (name, abs(ours - theirs))
+        for table in tables
+        for name, ours, theirs in _comparisons(table)
+        if ours is not None and theirs is not None
+    ]
+    unlike = Counter(name for name, gap in gaps if gap > TOLERANCE)
     return [
-        f"{name}: {ours:.2f} here, {theirs:.2f} published"
-        for name, ours, theirs in pairs
-        if None not in (ours, theirs) and abs(ours - theirs) > TOLERANCE
+        f"{len(gaps) - unlike.total()} of {len(gaps)} published ChatGPT figures are matched to {TOLERANCE}.",
+        *(
+            f"{name}: {count} differ. {published()['differences'].get(name, 'The cause is not known.')}"
+            for name, count in unlike.items()
+        ),
     ]

@@ -142,9 +142,21 @@ def _overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-@cache
+def file_version(path: str | None) -> object:
+    """A cache key under which a file that is edited between two runs of one process is read again."""
+    try:
+        return path and ((status := Path(path).stat()).st_ino, status.st_mtime_ns)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
+
+
 def load_rules(path: str | None = None) -> Rules:
     """The built-in rules, with the tables of the file at `path` added or changed."""
+    return _read_rules(path, file_version(path))
+
+
+@cache
+def _read_rules(path: str | None, _version: object) -> Rules:
     built_in = tomllib.loads(Path(__file__).with_name("rules.toml").read_text("utf-8"))
     try:
         changes = tomllib.loads(Path(path).read_text("utf-8")) if path else {}

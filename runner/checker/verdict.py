@@ -58,4 +58,5 @@ async def conclude(
 
 
 def as_json(answers: dict[str, Any]) -> str:
-    return msgspec.json.encode(answers).decode()
+    short = {name: round(value, 4) if isinstance(value, float) else value for name, value in answers.items()}
+    return msgspec.json.encode(short).decode()

@@ -10,7 +10,8 @@ from .rules import Relation, Rules
 _PERSON = re.compile(r"\bperson ?([xyz])(?=s?\b)", re.IGNORECASE)
 _HAS_SUBJECT = re.compile(
     r"(?i:person ?[xyz]|people|(?:i|you|he|she|it|we|they|there|others|those|what|whatever|when)\b)"
-    r"|(?:that |(?:(?!(?:to|that|like|they|he|she|it|i|person\w*)\b)\S+ ){1,3})(?:be|is|are|will|would)\b"
+    r"|(?:that |(?:(?!(?i:to|that|like|if|who|what|how|they|he|she|it|i|person\w*)\b)\S+ ){1,3})"
+    r"(?:be|is|are|will|would)\b"
 )
 _OWN_VERB = re.compile(r"(?:be|is|are|was|feels?|felt|gets?|becomes?|wants?|wanted|needs?|needed) ")
 _NAMES = {"PersonX": "Alex", "PersonY": "Sam", "PersonZ": "Chris", "PeopleX": "people", "___": "something"}

@@ -33,7 +33,7 @@ def command(
     """Run the ConstraintChecker paper's experiments, and print its tables beside the published figures."""
     from ... import UsageError, run
     from ...checker import experiments
-    from ...checker.paper_tables import differences, paper_tables
+    from ...checker.paper_tables import compare_with_published, paper_tables
     from ...terminal import console, plain
 
     out = Path(flags.pop("out") or ("runs/tables-recorded" if recorded else "runs/tables"))
@@ -52,11 +52,8 @@ def command(
 
     tables = {model: paper_tables(group) for model, group in results.items()}
     _show_and_save(tables, out)
-    if recorded and not sample:
-        unlike = differences(*tables.values())
-        console.print(
-            plain("\n  ".join([f"{len(unlike)} figures differ from the published by over 0.05.", *unlike]))
-        )
+    if recorded and not sample and not flags["settings"]:
+        console.print(plain("\n".join(compare_with_published(*tables.values()))))
     if failed := sum(group["error"].count() for group in results.values() if "error" in group):
         console.print(
             plain(f"{failed} rows are not ok and were scored as a no. The same command tries them again.")

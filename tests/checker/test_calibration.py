@@ -1,0 +1,100 @@
+"""Calibrations: fitting one, and where it is and is not applied."""
+
+import json
+import random
+import re
+from pathlib import Path
+
+import polars as pl
+import pytest
+from fake_openai import completion, prompt_of
+from support import ROOT, metrics, results
+
+import nightmill
+from nightmill.checker.calibration import shipped_calibrations
+from nightmill.checker.judge import choose_judge
+from nightmill.checker.rules import load_rules
+from nightmill.checker.settings import CheckSettings
+
+
+def biased_model(body):
+    """It ranks well, but leans so far to no that it never says yes, and it overlooks activities."""
+    prompt = prompt_of(body)
+    if prompt.startswith("Which aspect"):
+        odds = 3.0 if "activity" in prompt.partition("clause")[2] else -3.0
+        return completion("1", top_logprobs={"1": min(odds, 0), "3": min(-odds, 0), "so": -20.0})
+    odds = int(re.search(r"grade (\d+)", prompt)[1]) / 10 - 12
+    return completion("No", top_logprobs={"No": 0.0, "False": 0.0, "Yes": odds, "True": odds})
+
+
+def test_calibrate_fits_a_threshold_and_a_veto_for_one_model_and_its_prompts(cli, server):
+    server.answer = biased_model
+    draw = random.Random(0)
+    graded = [(draw.randrange(100), number % 3 == 0) for number in range(120)]
+    rows = [
+        (
+            f"PersonX get grade {grade}",
+            "xReact",
+            f"PersonX be {'in activity' if active else 'glad'}",
+            int(grade > 50 and not active),
+        )
+        for grade, active in graded
+    ]
+    pl.DataFrame(rows, schema=["head", "relation", "tail", "label"], orient="row").write_csv("dev.csv")
+    served = ["--backend", "openai", "--base-url", server.url, "--model", "biased"]
+    command = ["calibrate", "fit.json", "--input", "dev.csv", "--set", "method=zero-shot", *served]
+    assert cli(*command).returncode == 0
+    assert list(json.loads(Path("fit.json").read_text())["vetoes"]) == ["typing:1"]
+    assert cli(*command).returncode == 2, "a calibration is not overwritten unasked"
+
+    def check(model="biased", **settings):
+        options = server.options | {"model": model}
+        return nightmill.run("check", "dev.csv", settings=settings, progress=False, **options)
+
+    assert not check(decide="score")["plausible"].any()
+    table = check(calibration="fit.json")
+    assert (table["plausible"] == (table["label"] == "1")).mean() > 0.95
+    assert table["violated"].drop_nulls().unique().to_list() == ["typing"]
+
+    sent = len(server.requests)
+    Path("reworded.toml").write_text('relations.xReact.s = "{head}, so {tail}"')
+    for change, cause in [
+        ({"model": "other"}, "the model biased"),
+        ({"design": "2"}, "design=all"),
+        ({"rules": "reworded.toml"}, "other prompts"),
+    ]:
+        with pytest.raises(nightmill.UsageError, match=cause):
+            check(calibration="fit.json", **change)
+    assert len(server.requests) == sent
+
+
+def test_every_shipped_calibration_still_fits_the_prompts():
+    assert len(shipped_calibrations()) == 7
+    for shipped in shipped_calibrations():
+        settings = CheckSettings(method=shipped.method, design=shipped.design)
+        for relation in load_rules().relations:
+            assert choose_judge(settings, "local", shipped.model, relation).calibration == shipped
+
+
+def test_a_shipped_calibration_is_not_applied_to_another_model_or_a_reworded_relation():
+    Path("reworded.toml").write_text('relations.xWant.h = "{head}, so {tail}"')
+
+    def described(model, relation):
+        return choose_judge(CheckSettings(rules="reworded.toml"), "local", model, relation).description
+
+    assert described("google/flan-t5-base", "xNeed") == "ensemble, by calibrated score"
+    assert described("google/flan-t5-base", "xWant") == "zero-shot, design all, by raw score"
+    assert described("google/flan-t5-xl", "xNeed") == "zero-shot, design all, by raw score"
+
+
+def test_the_default_judge_tells_the_sample_apart_with_no_key_and_no_data(cli, tmp_path):
+    sample = ROOT / "jobs/samples/triples.csv"
+    done = cli(
+        "run", "check", "--input", sample, "--out", "out", "--workers", 1, env={"NIGHTMILL_DATA": "none"}
+    )
+    assert done.returncode == 0
+    assert metrics()["job"]["accuracy"] >= 75
+    assert results().filter(tail="PersonX wrap the box").select("plausible", "violated").row(0) == (
+        False,
+        "typing",
+    )
