@@ -29,7 +29,7 @@ class Adapted(nn.Module):
         # Accumulating into the frozen layer's output saves a pass over the largest tensor.
         output: Tensor = self.frozen(flat)
         low = linear(flat, self.down)
-        return output.addmm_(low, self.up.to(low.dtype).T, alpha=self.scale).unflatten(0, states.shape[:-1])
+        return output.addmm_(low, self.up.to(low.dtype).T, alpha=self.scale).view(*states.shape[:-1], -1)
 
     def merged(self) -> nn.Linear:
         self.frozen.weight.data.addmm_(self.up.data, self.down.data, alpha=self.scale)

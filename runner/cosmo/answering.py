@@ -138,7 +138,7 @@ async def _likelihood(ctx: Context[AnswerSettings], problem: Problem) -> list[fl
 async def _ranked(ctx: Context[AnswerSettings], problem: Problem) -> list[float]:
     model = trained("ranker", ctx.settings.ranker).model
     statements = map(problem.question.stating, problem.answers)
-    return await asyncio.gather(*(ctx.compute(model, problem.context, text) for text in statements))
+    return list(await asyncio.gather(*(ctx.compute(model, problem.context, text) for text in statements)))
 
 
 _OTHER_SCORERS = {"likelihood": _likelihood, "ranker": _ranked}

@@ -95,7 +95,7 @@ class ConstrainedEM:
         if self.recipe.latents == 1:
             return [0] * sum(sizes)
         losses = -self.model.logprobs(memory, [item.tails for item in batch]).cpu()
-        return [latent for group in losses.split(sizes) for latent in self.assign(group.numpy())]
+        return [latent for group in torch.split(losses, sizes) for latent in self.assign(group.numpy())]
 
     def report(self) -> dict[str, Any]:
         """Held-out loss a token under the uniform mixture, and each latent's share since the last report."""

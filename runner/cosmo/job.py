@@ -71,10 +71,15 @@ async def tails(ctx: Context[Any], head: str, relation: str) -> list[dict[str, A
     return list(edges.values())
 
 
+def generate_columns(settings: GenerateSettings) -> dict[str, type]:
+    edge = {"hop": int, "source": str} if settings.hops else {}
+    return {"relation": str, "latent": int, "tail": str, "logprob": float, **edge}
+
+
 @job(
     needs=["head"],
     optional=["relation"],
-    adds={"relation": str, "latent": int, "tail": str, "logprob": float},
+    adds=generate_columns,
     settings=GenerateSettings,
     check_row=check_event,
 )

@@ -16,6 +16,8 @@ from .serving import serve
 from .weights import describe
 
 MAX_TOKENS = 192
+# An entailment model is far too sure for this task. Unsoftened, training would first erase what it knows.
+TEMPERATURE = 4.0
 
 
 class Ranker(nn.Module):
@@ -35,12 +37,12 @@ class Ranker(nn.Module):
                 layer.attention.self.register_forward_pre_hook(_near_positions_only, with_kwargs=True)
 
     def forward(self, contexts: list[str], statements: list[str]) -> Tensor:
-        """The log-odds of entailment against contradiction, for each pair."""
+        """The softened log-odds of entailment against contradiction, for each pair."""
         pairs = self.tokenizer(
             contexts, statements, padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt"
         )
         logits: Tensor = self.network(**pairs.to(self.network.device)).logits.float()
-        return logits[:, self.entailed] - logits[:, self.contradicted]
+        return (logits[:, self.entailed] - logits[:, self.contradicted]) / TEMPERATURE
 
 
 def _near_positions_only(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_RANKER_DEFAULTS = {
+_RANKER_DEFAULTS: dict[str, Any] = {
     "base": "cross-encoder/nli-deberta-v3-base",
     "rank": 8,
-    "steps": 500,
+    "steps": 300,
     "learning_rate": 5e-4,
     "accumulate": 2,
 }
@@ -20,7 +20,7 @@ class Recipe:
     rank: int = 24
     latents: int = 5
     assignment: str = "greedy"
-    steps: int = 1700
+    steps: int = 1500
     learning_rate: float = 1e-3
     batch_tokens: int = 512
     accumulate: int = 3

@@ -45,7 +45,7 @@ class Seq2Seq(nn.Module):
         embedding = self.model.get_decoder().get_input_embeddings()
         with embedding.register_forward_hook(lambda _module, _args, embedded: embedded + latents[:, None]):
             return self.model(
-                encoder_outputs=BaseModelOutput(memory.states[inputs]),  # type: ignore[arg-type]
+                encoder_outputs=BaseModelOutput(memory.states[inputs]),
                 attention_mask=memory.present[inputs].long(),
                 decoder_input_ids=ids,
                 **caching,

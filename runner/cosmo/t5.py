@@ -31,7 +31,7 @@ class Attention(nn.Module):
             self.relative_attention_bias = _table(config["relative_attention_num_buckets"], self.heads)
 
     def split(self, states: Tensor) -> Tensor:
-        return states.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+        return torch.unflatten(states, -1, (self.heads, -1)).transpose(1, 2)
 
     def keys_values(self, states: Tensor) -> KeysValues:
         return self.split(self.k(states)).contiguous(), self.split(self.v(states)).contiguous()

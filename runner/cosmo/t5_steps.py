@@ -80,7 +80,7 @@ class T5Steps:
         size = self.grid[0] * self.grid[1]
         if len(rows) < size:
             rows = rows.new_zeros(size, *rows.shape[1:]).index_copy_(0, self.seats, rows)
-        return rows.unflatten(0, self.grid)
+        return torch.unflatten(rows, 0, self.grid)
 
     def _by_row(self, grid: Tensor) -> Tensor:
         return grid.flatten(0, 1).index_select(0, self.seats)
