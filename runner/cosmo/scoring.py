@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from .paths import Path
 
-# The four constants below were chosen on the tuning part of SocialIQA dev (see docs/cosmo.md).
+# These were chosen on the tuning part of SocialIQA dev (see docs/cosmo.md).
 TEMPERATURE = 0.1
-COMBINATION = {"ranker": 1.0, "similarity": 1.0, "likelihood": 0.0}
+COMBINATION = {"ranker": 1.0, "similarity": 0.25, "likelihood": 0.25}
 
 
 def log_softmax(scores: Sequence[float]) -> list[float]:

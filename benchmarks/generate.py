@@ -1,0 +1,147 @@
+"""CosMo's speed: greedy `generate` against batched transformers `generate`, then `answer` and training.
+
+    python benchmarks/generate.py      (needs the public data)
+
+Decoding is compared on one thread, start-up aside, with the same weights, inputs and batches. transformers
+gets the merged adapter, the latents and the output shortlist, so it writes the same tails.
+"""
+
+import itertools
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForSeq2SeqLM
+
+import nightmill
+from nightmill.cosmo import worker
+from nightmill.cosmo.diversity import averaged, quality
+from nightmill.cosmo.evaluation import socialiqa_rows
+from nightmill.cosmo.hub import load_quietly
+from nightmill.cosmo.mixture import MAX_TAIL_TOKENS
+from nightmill.cosmo.recipe import Recipe
+from nightmill.cosmo.tokens import pad
+from nightmill.cosmo.training import train
+from nightmill.cosmo.triples import Group, load_groups
+from nightmill.cosmo.weights import locate
+
+INPUTS, BATCH, REPEATS = 128, 128, 2
+WEIGHTS = locate(None, "cosmo")
+Writer = Callable[[list[list[str]]], list[dict[int, str]]]  # [head, relation] -> {latent: tail}
+
+
+def ours(precision: str) -> Writer:
+    predict = worker.load("cpu", str(WEIGHTS), untrained=False, precision=precision)
+    greedy = {"task": "write", "latents": 5, "beams": 1, "temperature": 0, "seed": 0}
+    return lambda batch: [{latent: tail for latent, tail, *_ in found} for found in predict(batch, **greedy)]
+
+
+def theirs(precision: str) -> Writer:
+    cosmo = worker.load_mixture(WEIGHTS)
+    model = load_quietly(AutoModelForSeq2SeqLM, nightmill.weights_folder(cosmo.about["base"]))
+    model.load_state_dict(cosmo.network.state_dict(), strict=False)
+    model.to(getattr(torch, precision))
+    latents, end = cosmo.latent_vectors().to(model.dtype), cosmo.network.end
+    unlisted = torch.where(cosmo.place_in_shortlist < 0, -torch.inf, 0)
+    model.decoder.register_forward_pre_hook(
+        lambda decoder, args, given: (
+            args,
+            given
+            | {
+                "input_ids": None,
+                "inputs_embeds": decoder.embed_tokens(given["input_ids"])
+                + latents.repeat(len(given["input_ids"]) // len(latents), 1)[:, None],
+            },
+        ),
+        with_kwargs=True,
+    )
+
+    def write_some(batch: list[list[str]]) -> list[dict[int, str]]:
+        sources = [cosmo.source_tokens(*each) for each in batch for _ in latents]
+        ids, present = pad(sources, model.device)
+        written = model.generate(
+            input_ids=ids,
+            attention_mask=present.long(),
+            min_new_tokens=1,
+            max_new_tokens=MAX_TAIL_TOKENS,
+            logits_processor=[lambda _, scores: scores + unlisted],
+        )
+        return [
+            {latent: cosmo.tail_text(row, relation) for latent, row in enumerate(rows.tolist()) if end in row}
+            for (_, relation), rows in zip(batch, written.split(len(latents)), strict=True)
+        ]
+
+    # 16 inputs (80 rows) a call was its fastest size: every row of a call runs until the last one ends.
+    return lambda batch: [found for n in range(0, len(batch), 16) for found in write_some(batch[n : n + 16])]
+
+
+@torch.inference_mode()
+def timed(write: Writer, inputs: list[list[str]]) -> tuple[float, list[dict[int, str]]]:
+    """Inputs a CPU-second in the best repeat, and the tails."""
+    write(inputs[:2])
+    seconds = []
+    for _ in range(REPEATS):
+        started = time.process_time()
+        written = [found for n in range(0, len(inputs), BATCH) for found in write(inputs[n : n + BATCH])]
+        seconds.append(time.process_time() - started)
+    return len(inputs) / min(seconds), written
+
+
+def compare_decoding(held_out: list[Group]) -> None:
+    groups = sorted(random.Random(0).sample(held_out, INPUTS), key=lambda group: len(group.head))
+    inputs = [[head, relation] for head, relation, _ in groups]
+    precisions = dict.fromkeys(["float32", nightmill.choose_precision()])
+    results = {
+        (name, precision): timed(make(precision), inputs)
+        for name, make in (("transformers", theirs), ("nightmill", ours))
+        for precision in precisions
+    }
+    base_rate, reference = results["transformers", "float32"]
+    print(f"generate: {INPUTS} held-out inputs, 5 latents, greedy, one thread")
+    for (name, precision), (rate, written) in results.items():
+        differ = sum(a.get(k) != b.get(k) for a, b in zip(written, reference, strict=True) for k in range(5))
+        scores = averaged([quality([*w.values()], g.tails) for w, g in zip(written, groups, strict=True)])
+        print(
+            f"  {name:12} {precision:8} {rate:6.1f} inputs/s  {rate / base_rate:4.1f}x transformers float32, "
+            f"{rate / results['transformers', precision][0]:4.1f}x at equal precision; "
+            f"{differ} of {5 * INPUTS} tails differ from float32; BLEU precision {scores['precision']}"
+        )
+
+
+def time_job(job: str, rows: list[dict[str, Any]], unit: str, folder: Path) -> None:
+    """A whole run with an empty store, start-up included."""
+    started = time.perf_counter()
+    table = nightmill.run(job, rows, out=folder / job, cache=folder / "cache")
+    seconds = time.perf_counter() - started
+    assert (table["status"] == "ok").all()
+    print(
+        f"{job}: {len(rows)} {unit} in {seconds:.1f} s, start-up included: {len(rows) / seconds:.1f} a second"
+    )
+
+
+def time_training(folder: Path, steps: int = 5) -> None:
+    recipe = Recipe()
+    progress = itertools.islice(train(recipe, None, folder / "training", save_every=recipe.steps), steps + 1)
+    marks = [time.process_time() for _ in progress]
+    print(f"train: {(marks[-1] - marks[0]) / steps:.2f} CPU-seconds a step of the default recipe")
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    held_out = load_groups(None)[1]
+    compare_decoding(held_out)
+    events = list(dict.fromkeys(group.head for group in held_out))[:100]
+    with tempfile.TemporaryDirectory() as folder:
+        time_job(
+            "generate", [{"head": head} for head in events], "events (nine relations each)", Path(folder)
+        )
+        time_job("answer", socialiqa_rows(tuning=False)[:100], "questions", Path(folder))
+        time_training(Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""The ranker on a tiny entailment model."""
+
+import random
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from nightmill import UsageError
+from nightmill.cosmo import ranker
+from nightmill.cosmo.ranking import Distractors
+from nightmill.cosmo.recipe import Recipe
+from nightmill.cosmo.training import train
+from nightmill.cosmo.triples import Group
+from nightmill.cosmo.weights import WEIGHTS_FILE
+
+
+def tiny_deberta(folder, tokenizer_folder, labels=("contradiction", "entailment", "neutral")):
+    torch.manual_seed(0)
+    config = transformers.DebertaV2Config(
+        vocab_size=32,
+        hidden_size=32,
+        pooler_hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        initializer_range=0.2,
+        relative_attention=True,
+        position_buckets=32,
+        pos_att_type=["p2c", "c2p"],
+        share_att_key=True,
+        id2label=dict(enumerate(labels)),
+    )
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    for path in tokenizer_folder.glob("tokenizer*"):
+        shutil.copy(path, folder)
+    return folder
+
+
+@pytest.mark.parametrize("words", [2, 20, 60])
+def test_skipping_far_positions_changes_no_score(tiny_base, tmp_path, words):
+    model = ranker.Ranker({"base": str(tiny_deberta(tmp_path, tiny_base("t5"))), "rank": 0})
+    context = " ".join(random.Random(0).choices(["cake", "boat", "red", "buys"], k=words))
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    logits = plain(**model.tokenizer(context, "sell cake", return_tensors="pt")).logits[0]
+    torch.testing.assert_close(
+        model([context], ["sell cake"])[0], (logits[1] - logits[0]) / ranker.TEMPERATURE
+    )
+
+
+def test_training_teaches_it_to_prefer_true_tails(tiny_base, triples, tmp_path):
+    base = tiny_deberta(tmp_path / "base", tiny_base("t5"))
+    recipe = Recipe.of("ranker", base=str(base), steps=150, learning_rate=5e-3, accumulate=1)
+    list(train(recipe, triples, tmp_path, save_every=1000))
+    rank = ranker.load("cpu", str(tmp_path / WEIGHTS_FILE), untrained=False, precision="float32")
+    things = ["cake", "boat", "song"]
+    for thing in things:
+        scores = rank([[f"Kai buys {thing}.", f"Kai likes red {other}."] for other in things])
+        assert things[scores.index(max(scores))] == thing
+
+
+def test_a_base_without_entailment_labels_is_refused(tiny_base, tmp_path):
+    with pytest.raises(UsageError, match="entailment model"):
+        ranker.Ranker({"base": str(tiny_deberta(tmp_path, tiny_base("t5"), ("good", "bad"))), "rank": 1})
+
+
+def test_distractors_come_from_another_event_and_another_relation():
+    wanted = Group("PersonX eats", "xWant", ("to rest",))
+    others = [Group(f"PersonX sings {n}", "xWant", ("to bow",)) for n in range(50)]
+    groups = [wanted, Group("PersonX eats", "xNeed", ("to cook",)), *others]
+    context, statements = Distractors(groups).question(wanted, random.Random(0))
+    name = context.split()[0]
+    assert statements == [f"Next, {name} wants to {verb}." for verb in ("rest", "bow", "cook")]
