@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -25,6 +26,11 @@ def transformers_loop(folder: str, precision: str, prompts_file: str) -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
     model = AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=getattr(torch, precision)).eval()
+
+    @cache
+    def first_tokens(word: str) -> list[int]:
+        return [tokenizer.encode(form)[0] for form in (word, word.lower())]
+
     asked = json.loads(Path(prompts_file).read_text())
     ordered, odds = sorted(asked, key=len), {}
     with torch.inference_mode():
@@ -33,7 +39,7 @@ def transformers_loop(folder: str, precision: str, prompts_file: str) -> None:
             inputs = tokenizer(batch, padding=True, return_tensors="pt")
             logits = model(**inputs, decoder_input_ids=torch.zeros(len(batch), 1, dtype=torch.long)).logits
             for prompt, row in zip(batch, logits[:, 0].float(), strict=True):
-                yes, no = (row[tokenizer.encode(word)[0]] for word in asked[prompt])
+                yes, no = (row[first_tokens(word)].logsumexp(0) for word in asked[prompt])
                 odds[prompt] = float(yes - no)
     print(json.dumps(odds))
 

@@ -51,8 +51,10 @@ async def ask_text(
 
 async def ask_odds(ctx: Context[Any], prompt: str, answers: tuple[str, str] = ("Yes", "No")) -> float:
     """Log-odds that the reply begins with the first answer and not the second."""
-    yes, no = await _score(ctx, prompt, list(answers))
-    return yes - no
+    # An answer may take several tokens: T5 begins "False" with "Fal".
+    yes, no = ([word[:end] for end in range(min(3, len(word)), len(word) + 1)] for word in answers)
+    scores = await _score(ctx, prompt, yes + no)
+    return max(scores[: len(yes)]) - max(scores[len(yes) :])
 
 
 def check_prompt(check: Check, triple: Triple) -> str:

@@ -113,6 +113,8 @@ def test_scores_come_from_log_probabilities(server):
     table = check(server, [PROUD], design="1", constraints="none", decide="score")
     assert table.select("score", "plausible").row(0) == (pytest.approx(0.731, abs=1e-3), True)
     assert check(server, [PROUD], design="1", constraints="none", threshold=0.8)["plausible"][0] is False
+    server.answer = lambda body: completion("Fal", top_logprobs={"Fal": -0.5, "True": -1.5, "Hm": -9.0})
+    assert check(server, [PROUD], design="3", decide="score")["score"][0] == pytest.approx(0.269, abs=1e-3)
     with pytest.raises(nightmill.UsageError, match="reasoning_effort=none"):
         check(server, [PROUD], model="gpt-6-luna", decide="score")
 
