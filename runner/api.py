@@ -48,22 +48,22 @@ class Flags(TypedDict, total=False):
     replicas: int | None
 
 
-def run(job: JobName, input: Source, *, progress: bool = True, **flags: Unpack[Flags]) -> "pl.DataFrame":  # noqa: A002
+def run(job: JobName, source: Source, *, progress: bool = True, **flags: Unpack[Flags]) -> "pl.DataFrame":
     """Run a job to its end and return its table. It also works while an event loop is running.
 
-    `job` is a built-in name, a TOML file or an async function; `input` is a path, a Polars frame or rows.
+    `job` is a built-in name, a TOML file or an async function; `source` is a path, a Polars frame or rows.
     Rows that failed are in the table, with their `status`. A run that stops early raises RunStopped,
     and the same call again resumes it.
     """
-    return run_blocking(run_async(job, input, progress=progress, **flags))
+    return run_blocking(run_async(job, source, progress=progress, **flags))
 
 
 async def run_async(
-    job: JobName, input: Source, *, progress: bool = True, **flags: Unpack[Flags]
-) -> "pl.DataFrame":  # noqa: A002
+    job: JobName, source: Source, *, progress: bool = True, **flags: Unpack[Flags]
+) -> "pl.DataFrame":
     """`run` on the caller's event loop. Cancelling it interrupts the run."""
     with Display(shown=progress) as display:
-        ending = await start(job, input, flags, display)
+        ending = await start(job, source, flags, display)
         display.notice("; ".join(lines_of(ending)))
     assert display.folder
     return read_results(display.folder)

@@ -37,14 +37,15 @@ def rows_line(progress: Progress) -> str:
         parts.append(f"{progress.rows_a_second:,.1f} a second")
         parts += [f"{clock(progress.seconds_left)} left"] if progress.seconds_left is not None else []
     else:
-        parts.append(f"in {clock(progress.updated - progress.started)}")
+        parts.append(f"in {clock(max(0, progress.updated - progress.started))}")
     return ", ".join(parts)
 
 
 def calls_line(progress: Progress) -> str:
     return (
-        f"{progress.requests:,} requests, {progress.computed:,} computed, {progress.cache_hits:,} cache hits, "
-        f"{sum(progress.retries.values()):,} retries, tokens {progress.input_tokens:,} in / {progress.output_tokens:,} out"
+        f"{progress.requests:,} requests, {progress.computed:,} computed, "
+        f"{progress.cache_hits:,} cache hits, {sum(progress.retries.values()):,} retries, "
+        f"tokens {progress.input_tokens:,} in / {progress.output_tokens:,} out"
     )
 
 

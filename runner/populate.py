@@ -6,7 +6,7 @@ from typing import Any
 
 from . import Context, RowError, job
 from .checker.job import CHECK_COLUMNS, CheckSettings, check_metrics, judge
-from .cosmo.job import GenerateSettings, check_event, relations_of, tails
+from .cosmo.job import GenerateSettings, check_event, generate_columns, relations_of, tails
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class PopulateSettings(GenerateSettings, CheckSettings):
 @job(
     needs=["head"],
     optional=["relation"],
-    adds={"relation": str, "latent": int, "tail": str, "logprob": float, **CHECK_COLUMNS},
+    adds=lambda settings: {**generate_columns(settings), **CHECK_COLUMNS},
     settings=PopulateSettings,
     check_row=check_event,
     metrics=check_metrics,

@@ -41,6 +41,8 @@ def _as_json(cell: Any) -> Any:
 
 
 def _check_row(row: Row, _: PromptSettings) -> None:
+    if isinstance(row.get("prompt"), dict | list):
+        raise UsageError("A prompt must be text. A conversation goes in the column `messages`.")
     if not row.get("messages"):
         return
     try:

@@ -1,12 +1,21 @@
 """The console, and a way to show untrusted text on it."""
 
+import os
 import re
 
 from rich.console import Console
 from rich.text import Text
 
-console = Console(highlight=False)
-messages = Console(stderr=True, highlight=False)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with status 1. A reader that has gone, as `head` does, must not end a run."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+console = _Console(highlight=False)
+messages = _Console(stderr=True, highlight=False)
 
 # Control characters but for tab and newline, and the marks that reorder a line.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -46,7 +46,7 @@ class Fault(Exception):
 
     def __init__(
         self, kind: Retry, message: str, wait: float = 0.0, headers: Mapping[str, str] | None = None
-    ):
+    ) -> None:
         super().__init__(message)
         self.kind = kind
         self.wait = wait
@@ -91,7 +91,7 @@ def classify(status: int, payload: bytes, headers: Mapping[str, str], secrets: r
     if status in (401, 403, 407):
         return RunStopped(f"The server does not accept the key, or denies it access. {message}")
     if status in (404, 405) or "model_not_found" in labels:
-        return RunStopped(f"The server knows no such model or address. {message}")
+        return RunStopped(f"The server knows no such model or address (most end in /v1). {message}")
     if status < 400:
         return RunStopped(f"The server redirects, which is not followed, as a key would go along. {message}")
     if error.get("param"):

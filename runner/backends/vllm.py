@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -24,7 +25,8 @@ from .vllm_command import Launch
 _POLL_SECONDS = 0.25
 _SILENT_START_SECONDS = 1800
 _FRUITLESS_RESTARTS = 3
-_LINES_OF_LOG = 12
+_LINES_OF_LOG, _BYTES_SEARCHED = 8, 2**18
+_ERROR_LINE = re.compile(r"(?:^|[])] )([\w.]*(?:Error|Exception): .*)")
 
 
 class LaunchedVllm(ChatServer):
@@ -88,8 +90,11 @@ class LaunchedVllm(ChatServer):
             fruitless = 0 if replica.last_answer > began else fruitless + 1
             if fruitless >= _FRUITLESS_RESTARTS or (not replica.last_answer and "start" in cause):
                 self.log.warning("vLLM %s, and is left out. See %s.", cause, log_path)
-                ending = "\n".join(self._log_lines(log_path)[-_LINES_OF_LOG:])
-                raise RunStopped(f"vLLM {cause}. {log_path} ends:\n{ending}")
+                # Each of its processes passes an error up with its own traceback, far below the cause.
+                lines = self._log_lines(log_path, _BYTES_SEARCHED)
+                errors = dict.fromkeys(found[1] for line in lines if (found := _ERROR_LINE.search(line)))
+                excerpt = "\n".join((list(errors) or lines)[-_LINES_OF_LOG:])
+                raise RunStopped(f"vLLM {cause}. From {log_path}:\n{excerpt}")
             self.log.warning("vLLM %s, and is started again.", cause)
 
     def _spawn(self, number: int, log_path: Path) -> subprocess.Popen[bytes]:
@@ -166,8 +171,8 @@ class LaunchedVllm(ChatServer):
             return False
         return True
 
-    def _log_lines(self, path: Path) -> list[str]:
+    def _log_lines(self, path: Path, last_bytes: int = 4096) -> list[str]:
         with path.open("rb") as log:
-            log.seek(max(0, path.stat().st_size - 8192))
+            log.seek(max(0, path.stat().st_size - last_bytes))
             text = log.read().decode(errors="replace").replace(self._key, "[key]")
         return [line for line in text.splitlines() if line.strip()]

@@ -1,6 +1,7 @@
 """The `nightmill` command, and the exit status for each way that it can end."""
 
 import gc
+import io
 import os
 import pkgutil
 import signal
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 import click
 
 from .. import __version__
-from ..errors import RunStopped, UsageError
+from ..errors import RunStopped, UsageError, unknown_name
 from . import commands
 
 BAD_USAGE, STOPPED, INTERRUPTED = 2, 3, 130
@@ -20,6 +21,11 @@ BAD_USAGE, STOPPED, INTERRUPTED = 2, 3, 130
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in self.list_commands(ctx) and not ctx.resilient_parsing:
+            ctx.fail(unknown_name("command", args[0], self.list_commands(ctx)))
+        return super().resolve_command(ctx, args)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
@@ -65,4 +71,6 @@ def main() -> None:
     gc.set_threshold(50_000, 20, 100)
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     nightmill(prog_name="nightmill")

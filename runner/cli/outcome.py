@@ -16,7 +16,7 @@ from ..errors import RunStopped
 from ..terminal import console, plain
 
 _SOME_ROWS_NOT_OK = 1
-_CAUSES_SHOWN, _ROWS_SHOWN, _COLUMNS_SHOWN, _CELL_LENGTH = 5, 12, 8, 60
+_CAUSES_SHOWN, _ROWS_SHOWN, _COLUMNS_SHOWN, _CELL_LENGTH = 5, 12, 6, 60
 _ROWS_SAMPLED = 500
 
 
@@ -83,10 +83,10 @@ def _show_rows(results: Path, names: dict[str, dict[str, str]]) -> None:
     added = [*names["variants"].values(), *names["outputs"].values()]
     start = pl.read_parquet(results, n_rows=_ROWS_SAMPLED, glob=False)
     rows = start.gather_every(max(1, start.height // _ROWS_SHOWN)).head(_ROWS_SHOWN)
-    # Where room is short, text and verdicts tell more at a glance than scores do.
-    numbers = [name for name in added if rows[name].dtype.is_numeric()]
-    surplus = numbers[: max(0, len(inputs + added) - console.width // 14)]
-    columns = [name for name in inputs + added if name not in surplus][:_COLUMNS_SHOWN]
+    columns = inputs + added
+    if len(columns) > _COLUMNS_SHOWN:  # text and verdicts tell more at a glance than numbers do
+        columns = [name for name in columns if name in inputs or not rows[name].dtype.is_numeric()]
+    columns = columns[:_COLUMNS_SHOWN]
     table = Table(
         *(Column(plain(name), overflow="fold") for name in columns), box=box.SIMPLE_HEAD, pad_edge=False
     )

@@ -19,8 +19,8 @@ def show_plan(plan: Plan) -> None:
         say(f"  {name:<9} {text}")
     if plan.rows_finished < plan.rows:
         say(
-            "These figures cover each row's next step. Calls that depend on an answer not yet given cannot be "
-            "counted; a trial with --limit shows them, and the full run reuses its answers."
+            "These figures cover each row's next step. Calls that depend on an answer not yet given cannot "
+            "be counted; a trial with --limit shows them, and the full run reuses its answers."
         )
 
 

@@ -155,7 +155,7 @@ class BatchDesk:
         if self._fruitless_rounds >= _FRUITLESS_ROUNDS:
             last = ended[-1][1]
             raise RunStopped(
-                f"{_FRUITLESS_ROUNDS} rounds of batches brought nothing. The last: {last.status} {last.failure}"
+                f"Several rounds of batches gave nothing. The last: {last.status} {last.failure}"
             )
 
     async def _retrying(self, call: Callable[[], Awaitable[T]]) -> T:

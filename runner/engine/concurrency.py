@@ -5,7 +5,9 @@ import math
 from .pace import Pace
 
 _START = 8
+_FIRST_RATE, _RATE_AN_ANSWER = 300.0, 16.0
 _BLIND_LIMIT = 64
+_SHORTEST_ROUND = 0.02
 _BLIND_SECONDS = 2.0
 _ROUNDS_BETWEEN_TRIALS = 3
 
@@ -18,9 +20,10 @@ class Concurrency:
         self.limit = min(_START, ceiling)
         self.held_back = False
         # Spreads out a rise, so that a refusal comes back before many more have been sent.
-        self.ramp = Pace("warming up", slack=0.005)
+        self.ramp = Pace("warming up", _FIRST_RATE, slack=0.005)
         self._adapts = True
         self._growth = 4.0
+        self._safe_rate, self._round_rate = _FIRST_RATE, math.inf
         self._least_latency = math.inf
         self._before: tuple[int, float] | None = None  # limit and throughput before the change on trial
         self._quiet_rounds = 0
@@ -51,6 +54,8 @@ class Concurrency:
             return
         self._began, self._last_answer = self._began or sent_at, now
         self._answers += 1
+        self._safe_rate += _RATE_AN_ANSWER
+        self.ramp.rate = min(self._safe_rate, self._round_rate)
         self._all_latency += now - sent_at
         if sent_at < self._began:
             return
@@ -58,12 +63,12 @@ class Concurrency:
         self._fresh_latency += now - sent_at
         # While warming up, a round does not wait for its slowest replies.
         enough = self.limit * 0.75 if self._growth > 2 else max(self.limit, 24)
-        if self._fresh >= enough and now - self._began > 0.02:
+        if self._fresh >= enough and now - self._began > _SHORTEST_ROUND:
             latency = self._fresh_latency / self._fresh
             self._least_latency = min(self._least_latency, latency)
             if self.held_back:
                 self._adjust(self._answers / (now - self._began), latency)
-            self.ramp.rate = 2 * self.limit / latency if self._growth > 2 else math.inf
+            self._round_rate = 2 * self.limit / latency if self._growth > 2 else math.inf
             self._begin_round(now)
 
     @property
@@ -77,7 +82,8 @@ class Concurrency:
     def _adjust(self, throughput: float, latency: float) -> None:
         before, self._before = self._before, None
         if latency < 1.4 * self._least_latency:
-            factor = self._growth
+            # The round began with fewer in flight, so its own count understates what this limit gives.
+            factor, throughput = self._growth, max(throughput, self.limit / latency)
         elif before is None:
             self._quiet_rounds += 1
             trial, waiting = divmod(self._quiet_rounds, _ROUNDS_BETWEEN_TRIALS)

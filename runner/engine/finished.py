@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..errors import UsageError
 from ..tables.results import ResultNames, write_results
 from ..tables.staging import StagedInput
 from .folder import RunFolder
@@ -30,4 +31,6 @@ def finished_rows(folder: RunFolder) -> Iterator[tuple[Path, ResultNames]]:
                     yield path, names
                     return
     # The parts go once the results are written, which may have happened while they were read.
+    if not folder.results.exists():
+        raise UsageError(f"{folder.results} is missing. `nightmill resume` writes it again.")
     yield folder.results, folder.read_metrics()["columns"]

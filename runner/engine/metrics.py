@@ -21,6 +21,9 @@ _TOTALS = (
 def conclude(
     job: Job, folder: RunFolder, staged: StagedInput, progress: Progress, log: logging.Logger
 ) -> None:
+    # The package before any submodule: another thread may be half-way through importing it.
+    import polars  # noqa: F401
+
     spec = job.spec
     names = write_results(
         staged,

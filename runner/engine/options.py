@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from ..errors import UsageError, unknown_name
+from .settings import PARAMETERS
 
 Count = Annotated[int, Meta(gt=0)]
 Amount = Annotated[float, Meta(gt=0, lt=1e12)]
@@ -51,6 +52,8 @@ class Options(msgspec.Struct, kw_only=True):
         """These options with the given ones over them. None means not given."""
         values = msgspec.structs.asdict(self)
         for name, value in changes.items():
+            if name in PARAMETERS:
+                raise UsageError(f"{name} is a request parameter: pass settings={{{name!r}: ...}}.")
             if name not in values:
                 raise UsageError(unknown_name("option", name, values))
             if value is not None:

@@ -67,6 +67,11 @@ class StatedLimit:
         self.pace.slack = self._HEAD_START_SECONDS if self.limit and now < self._learned_at + 1 else 0.2
         self.pace.rate = refill * self._SHARE / self._scale
 
+    def _is_running_dry(self, before: float, remaining: float, refill: float, mark: Mark) -> bool:
+        second = min(self._capacity, refill)
+        falling = remaining < before - 2 * mark.weight and before < 0.6 * self._capacity
+        return remaining < 0.1 * second or (falling and remaining < 2 * refill)
+
     def _rescale(self, remaining: float, refill: float, mark: Mark) -> None:
         start, remaining_then = self._window = self._window or (mark, remaining)
         if mark.time - start.time < self._WINDOW_SECONDS or mark.count - start.count < 3:
@@ -76,7 +81,7 @@ class StatedLimit:
         if remaining >= self._capacity - 1.5 * mark.weight * self._scale - 0.05 * refill:
             # A full bucket spills, which looks like use. If we were holding back, we count too much.
             self._scale *= 0.75 if self.pace.held_back else 1.0
-        elif measured < self._scale or remaining < 2 * refill:
+        elif measured < self._scale or self._is_running_dry(remaining_then, remaining, refill, mark):
             self._scale = (self._scale + min(max(measured, self._scale / 2), self._scale * 3)) / 2
         self._scale = min(max(self._scale, self._least_scale), 50.0)
         self._window, self.pace.held_back = (mark, remaining), False

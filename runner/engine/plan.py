@@ -25,7 +25,7 @@ _GUESSED_OUTPUT = 256
 
 
 class Plan(msgspec.Struct):
-    """Requests, tokens and cost cover each row's next step only. `output_basis` says how tokens were found."""
+    """The figures cover each row's next step only. A `basis` says how a figure was found."""
 
     rows: int = 0
     rows_finished: int = 0

@@ -9,6 +9,8 @@ _BELOW_ESTIMATE = 0.95
 _PREMATURE_CUTS = 5
 _NOISE_SECONDS = 120
 _LONGEST_PAUSE = 15.0
+_SLACK, _SLACK_AFTER_CUT = 0.1, 0.002
+_LIKELY_BURST_SECONDS = 1.0
 
 
 class FoundLimit:
@@ -19,9 +21,10 @@ class FoundLimit:
     """
 
     def __init__(self, unit: str) -> None:
-        self.pace = Pace(f"refusals for too many {unit}", slack=0.1)
+        self.pace = Pace(f"refusals for too many {unit}", slack=_SLACK_AFTER_CUT)
         self.recent: deque[Mark] = deque(maxlen=32)
         self._cut = Mark(0.0, 0.0, 0, 0.0)  # refusals of requests up to this one are old news
+        self._seconds = deque([self._cut], maxlen=2)  # a mark each second, while there is no pace
         self._refused_count, self._refused_weight = 0, 0.0
         self._excess, self._in_a_row, self._last_refused = 0.0, 0, 0
         self._estimate, self._pause = math.inf, 0.0
@@ -33,13 +36,15 @@ class FoundLimit:
     def sent(self, mark: Mark) -> None:
         self.recent.append(mark)
         if self.pace.rate == math.inf:
+            if mark.time - self._seconds[-1].time > 1:
+                self._seconds.append(mark)
             return
         waited = mark.time - self._step.time
         if waited > 0.25 and (mark.count - self._step.count >= 10 or waited > 3):
             if self.pace.held_back:
                 self._steps = min(self._steps + 1, 40)
                 self.pace.rate *= 1 + min(0.25, 0.004 * 1.3**self._steps)
-            self._step, self.pace.held_back = mark, False
+            self._step, self.pace.held_back, self.pace.slack = mark, False, _SLACK
 
     def refused(self, mark: Mark, hint: float, now: float) -> None:
         if mark.count <= self._cut.count or not self._is_evidence(mark, now):
@@ -48,16 +53,24 @@ class FoundLimit:
         accepted = mark.total - start.total - self._refused_weight
         if self.pace.rate == math.inf:
             self._rate_before_cuts, self._premature = math.inf, []
-            weight = sum(one.weight for one in self.recent)
-            self.pace.rate = self._estimate = weight / max(now - self.recent[0].time, 0.05)
+            self.pace.rate = self._estimate = self._first_estimate(mark, now)
+            self.pace.due = now + mark.weight / self.pace.rate
         elif refused >= sent:
             self._pause = min(max(2 * self._pause, 0.05), _LONGEST_PAUSE)
             self.pace.due = now + max(hint, self._pause)
         else:
             self._pause = 0.0
-            self._lower((accepted + mark.weight) / max(mark.time - start.time, 1e-3), sent, refused, now)
+            self._lower(accepted / max(mark.time - start.time, 1e-3), sent, refused, now)
         self._cut = self._step = self.recent[-1]._replace(time=now)
+        self.pace.slack = _SLACK_AFTER_CUT
         self._refused_count, self._refused_weight, self._excess, self._steps = 0, 0.0, 0.0, 0
+
+    def _first_estimate(self, mark: Mark, now: float) -> float:
+        if self._in_a_row < 3:  # scattered refusals: we are not far over, if at all
+            return sum(one.weight for one in self.recent) / max(now - self.recent[0].time, 0.05)
+        start = next((one for one in self._seconds if one.count), mark)
+        accepted = max(mark.total - start.total - 2 * mark.weight, mark.weight)
+        return accepted / (max(0.0, mark.time - start.time) + _LIKELY_BURST_SECONDS)
 
     def _is_evidence(self, mark: Mark, now: float) -> bool:
         """Count a refusal. True once there are more than chance explains (a cumulative-sum test)."""

@@ -35,4 +35,4 @@ Keep = Callable[[str, str, Reply], Awaitable[None]]
 
 class Sender(Protocol):
     async def send(self, request: Request, keep: Keep) -> Reply:
-        """Get the reply, and have `keep(key, model, reply)` store it before the request stops counting as in flight."""
+        """Get the reply. The request counts as in flight until `keep(key, model, reply)` has stored it."""

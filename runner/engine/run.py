@@ -31,7 +31,7 @@ from .scheduler import Scheduler
 from .timeline import Timeline
 
 _TICK_SECONDS = 0.5
-_GRACE_WHEN_STOPPED, _GRACE_WHEN_INTERRUPTED = 30.0, 2.0
+_GRACE_SECONDS, _GRACE_WHEN_INTERRUPTED = 30.0, 2.0
 
 
 class _LocalSender:
@@ -133,15 +133,15 @@ class Run:
                 calls.sender = _LocalSender(local, self._pool)
             stack.push_async_callback(calls.close)
             stack.callback(asyncio.create_task(self._keep_ticking(calls)).cancel)
+            grace = _GRACE_SECONDS
             try:
                 await self._pass_until_done(calls)
-            except BaseException as ending:
-                interrupted = isinstance(ending, asyncio.CancelledError)
-                if self._remote:
-                    await self._remote.wind_down(
-                        _GRACE_WHEN_INTERRUPTED if interrupted else _GRACE_WHEN_STOPPED
-                    )
+            except asyncio.CancelledError:
+                grace = _GRACE_WHEN_INTERRUPTED
                 raise
+            finally:
+                if self._remote:
+                    await self._remote.wind_down(grace)
 
     async def _pass_until_done(self, calls: Calls) -> None:
         """One pass, unless the Batch API defers rows: then one for each step of the job, and a last one."""

@@ -8,6 +8,8 @@ from typing import Any
 
 from ..backends.faults import BadPrompt
 from ..errors import RowError, RunStopped, UsageError
+from ..tables.cells import mended
+from ..tables.columns import fold
 from ..tables.parts import Outcome
 from ..tables.staging import StagedInput
 from .calls import Calls
@@ -106,29 +108,30 @@ class Scheduler:
             if tally.deferred:
                 self.deferred += 1
             else:
-                self._finish(number, Outcome(index, variant, outputs, "ok"), tally, error)
+                self._finish(number, Outcome(index, variant, outputs, "ok"), row, tally, error)
         except Exception as fatal:
             self._calls.stop(fatal)
         finally:
             self._running.discard(asyncio.current_task())
             self._row_ended.set()
 
-    def _finish(self, number: int, outcome: Outcome, tally: Tally, error: BaseException | None) -> None:
+    def _finish(
+        self, number: int, outcome: Outcome, row: Row, tally: Tally, error: BaseException | None
+    ) -> None:
         outcome.input_tokens, outcome.output_tokens, outcome.cost = (
             tally.input_tokens,
             tally.output_tokens,
             tally.cost,
         )
         if error:
-            text = str(error) if isinstance(error, RowError) else f"{type(error).__name__}: {error}"
             outcome.status = error.status if isinstance(error, RowError) else "failed"
-            outcome.outputs, outcome.error = [], text[:_ERROR_LENGTH]
+            outcome.outputs, outcome.error = [], mended(_describe(error, row))[:_ERROR_LENGTH]
         elif tally.truncated:
             outcome.status, outcome.error = "truncated", CUT_OFF
         try:
             self._record(outcome)
         except TypeError as unfit:
-            self._finish(number, outcome, tally, unfit)
+            self._finish(number, outcome, row, tally, unfit)
             return
         progress = self._calls.progress
         cause = progress.row_ended(outcome.status, outcome.error)
@@ -171,6 +174,17 @@ def _as_outputs(returned: Any) -> list[dict[str, Any]]:
             f"A job returns a dict or a list of dicts, and this {type(returned).__name__} is neither"
         )
     return [dict(row) for row in rows]
+
+
+def _describe(error: BaseException, row: Row) -> str:
+    if isinstance(error, RowError):
+        return str(error)
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, KeyError) and error.args:
+        for header in row:
+            if header != error.args[0] and fold(header) == fold(str(error.args[0])):
+                return f"{text}. The input has {header!r}: pass --column {error.args[0]}={header!r}"
+    return text
 
 
 def _first_cause(error: BaseException) -> BaseException:

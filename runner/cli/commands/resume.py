@@ -10,7 +10,7 @@ from ..flags import resume_flags, run_folder
 @run_folder
 @resume_flags
 def command(folder: Path, **flags: Any) -> None:
-    """Go on with the run in DIR, and try its failed rows again. Flags that are not given stay as they were."""
+    """Go on with the run in DIR, and try its failed rows again. Flags not given stay as they were."""
     from ...engine.start import resume
     from ..outcome import watch
 

@@ -1,0 +1,129 @@
+"""Attaching to vLLM, and launching, watching and ending it."""
+
+import itertools
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from fake_openai import MODEL, prompt_of
+from support import ROOT, echoes, is_gone, numbered, prompts_run, results, rows_of, wait_until
+
+import nightmill
+
+
+@pytest.fixture
+def launched(tmp_path):
+    program = tmp_path / "vllm"
+    program.write_text(
+        f'#!/bin/sh\nexec "{sys.executable}" "{Path(__file__).with_name("fake_vllm.py")}" "$@"\n'
+    )
+    program.chmod(0o755)
+    return ["--backend", "vllm", "--model", "some/model", "--vllm-program", program]
+
+
+def launches():
+    return [json.loads(path.read_text()) for path in sorted(Path("launches").glob("*.json"))]
+
+
+def all_gone():
+    return all(is_gone(launch[name]) for launch in launches() for name in ("pid", "engine"))
+
+
+def test_it_is_launched_on_loopback_stopped_at_the_end_and_not_needed_again(cli, launched):
+    flags = [*launched, "--vllm-args", "--max-model-len 512"]
+    assert cli(*prompts_run(30, *flags)).returncode == 0
+    assert results()["response"].to_list() == echoes(numbered(30))
+    command = " ".join(launches()[0]["arguments"])
+    assert command.startswith("serve some/model --host 127.0.0.1")
+    assert "--generation-config vllm" in command
+    assert command.endswith("--max-model-len 512")
+    assert all_gone()
+    assert cli(*prompts_run(30, *flags, "--out", "again")).returncode == 0
+    assert len(launches()) == 1
+    assert cli(*prompts_run(30, *launched, "--out", "other-arguments")).returncode == 0
+    assert len(launches()) == 2
+
+
+def test_no_process_outlives_a_killed_runner(spawn, launched):
+    process = spawn(*prompts_run(500, *launched, "--vllm-args", "--hang"))
+    wait_until(launches)
+    process.kill()
+    wait_until(all_gone)
+
+
+@pytest.mark.parametrize("fault", ["--crash", "--hang"])
+def test_it_is_replaced_after_a_crash_or_a_hang(cli, launched, fault):
+    assert cli(*prompts_run(80, *launched, "--vllm-args", fault, "--timeout", 2)).returncode == 0
+    assert results()["response"].to_list() == echoes(numbered(80))
+    assert [launch["earlier_gone"] for launch in launches()] == [True, True]
+    assert all_gone()
+
+
+def test_a_failed_start_stops_the_run_with_the_cause_from_its_log(cli, launched):
+    stopped = cli(*prompts_run(3, *launched, "--vllm-args", "--fail"))
+    assert stopped.returncode == 3
+    assert "the model does not fit" in stopped.stderr
+
+
+def test_a_missing_vllm_says_how_to_install_it(cli):
+    missing = cli(*prompts_run(3, "--backend", "vllm", "--vllm-program", "no-such-vllm"))
+    assert missing.returncode == 2
+    assert 'pip install ".[vllm]"' in missing.stderr
+
+
+def test_each_replica_gets_its_gpus_and_leaves_room_for_the_pool(launched, monkeypatch):
+    async def job(row, ctx):
+        while len(launches()) < 2:
+            await ctx.ask(row["prompt"])
+        return {}
+
+    monkeypatch.setattr("nightmill.backends.vllm_command.gpus", lambda: ("4", "5", "6", "7"))
+    nightmill.run(job, rows_of(["a"]), backend="vllm", vllm_program=launched[-1], vllm_args="-tp=2")
+    assert sorted(launch["devices"] for launch in launches()) == ["4,5", "6,7"]
+    assert "--gpu-memory-utilization" in launches()[0]["arguments"]
+
+
+def test_replicas_share_the_load_and_a_dead_one_is_taken_back(servers, spawn):
+    steady, flaky = servers(), servers()
+    steady.latency = flaky.latency = 0.05
+    urls = ["--base-url", steady.url, "--base-url", flaky.url]
+    process = spawn(*prompts_run(100_000, "--backend", "vllm", *urls, "--concurrency", 8))
+    wait_until(lambda: min(steady.answered.total(), flaky.answered.total()) >= 20)
+    flaky.stop()
+    alone, before = steady.answered.total(), flaky.answered.total()
+    wait_until(lambda: steady.answered.total() >= alone + 50)
+    flaky.start()
+    wait_until(lambda: flaky.answered.total() >= before + 20)
+    process.terminate()
+    process.wait()
+    assert set(nightmill.read_results("out")["status"]) == {"ok"}
+    assert steady.requests[0]["model"] == MODEL  # asked of the server
+
+
+def test_requests_with_a_common_prefix_are_sent_together(server):
+    server.latency = 0.02
+    prompts = [f"{'abc'[number % 3] * 50} {number}" for number in range(300)]
+    nightmill.run("prompts", rows_of(prompts), backend="vllm", base_url=server.url, concurrency=4)
+    changes = len(list(itertools.groupby(prompt_of(body)[0] for body in server.requests)))
+    assert changes < 40
+
+
+@pytest.mark.skipif(
+    "NIGHTMILL_TEST_VLLM" not in os.environ, reason="set NIGHTMILL_TEST_VLLM to a vllm program"
+)
+@pytest.mark.parametrize(("job", "sample"), [("check", "triples.csv"), ("populate", "events.csv")])
+def test_real_vllm(job, sample):
+    table = nightmill.run(
+        job,
+        ROOT / "jobs/samples" / sample,
+        limit=1 if job == "populate" else None,
+        backend="vllm",
+        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        vllm_program=os.environ["NIGHTMILL_TEST_VLLM"],
+        vllm_args="--dtype float32 --max-model-len 2048 --enforce-eager --gpu-memory-utilization 0.3",
+        settings={"decide": "score"},
+    )
+    assert set(table["status"]) == {"ok"}
+    assert table["score"].n_unique() > 5

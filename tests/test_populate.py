@@ -1,0 +1,80 @@
+"""The main job with the real models, from a wheel that is installed outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import polars as pl
+from fake_openai import prompt_of
+from support import ROOT, metrics, results
+
+import nightmill
+
+RELATIONS = {"xIntent", "xNeed", "xAttr", "xEffect", "xReact", "xWant", "oEffect", "oReact", "oWant"}
+
+
+def test_the_installed_wheel_populates_and_a_second_run_computes_nothing(tmp_path):
+    for name in ("runner", "jobs"):
+        shutil.copytree(ROOT / name, tmp_path / "source" / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "site", "./source"],
+        check=True,
+    )
+    shutil.rmtree("source")
+    installed = {
+        "env": {**os.environ, "PYTHONPATH": str(tmp_path / "site")},
+        "capture_output": True,
+        "text": True,
+        "check": True,
+    }
+    where = subprocess.run(
+        [sys.executable, "-c", "import nightmill.jobs as j; print(j.__file__)"], **installed
+    )
+    assert where.stdout.startswith(str(tmp_path))
+    assert Path("site/nightmill/py.typed").exists()
+
+    command = [
+        "site/bin/nightmill",
+        "run",
+        "populate",
+        "--input",
+        "site/nightmill/jobs/samples/events.csv",
+        "--limit",
+        "1",
+    ]
+    shown = subprocess.run([*command, "--out", "out", "--workers", "1"], **installed).stdout
+    assert "plausible" in shown
+    assert "out/results.parquet" in shown
+    table = results()
+    assert set(table["relation"]) == RELATIONS
+    assert table.select("relation", "tail").n_unique() >= 3 * len(RELATIONS)
+    assert set(table["plausible"]) == {True, False}
+    subprocess.run([*command, "--out", "again"], **installed)
+    assert (metrics("again")["computed"], metrics("again")["requests"]) == (0, 0)
+    assert results("again").equals(table)
+
+
+def test_a_server_judges_when_only_flags_change(server):
+    def answer(body):
+        prompt = prompt_of(body)
+        return "event/activity" if "Which aspect" in prompt else "No" if "needed" in prompt else "Yes"
+
+    server.answer = answer
+    rows = [
+        {"head": "PersonX misses the last train", "relation": name} for name in ("xNeed", "xReact", "xWant")
+    ]
+    table = nightmill.run("populate", rows, settings={"design": "1"}, workers=1, **server.options)
+    verdicts = table.select("relation", "baseline", "plausible", pl.col("violated").fill_null("")).unique(
+        maintain_order=True
+    )
+    assert verdicts.rows() == [
+        ("xNeed", False, False, ""),
+        ("xReact", True, False, "typing"),
+        ("xWant", True, True, ""),
+    ]
+    assert all(tail in json.dumps(server.requests) for tail in table["tail"])
