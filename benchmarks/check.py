@@ -16,7 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 MODEL = "google/flan-t5-base"
-TRIPLES, BATCH, EXEMPLARS = 240, 32, 1000
+TRIPLES, BATCH, EXEMPLARS = 200, 32, 1000
 
 
 def transformers_loop(folder: str, precision: str, prompts_file: str) -> None:
@@ -121,7 +121,7 @@ def kate(folder: Path) -> None:
         ]
         flags += ["--concurrency", 4, "--set", "method=few-shot-kate", "--set", "design=3"]
         flags += ["--set", f"exemplars={folder / 'pool.json'}"]
-        for count in (200, 2000):
+        for count in (100, 1000):
             seconds = run_check(folder, f"kate-{count}", made_up_triples(count), *flags)
             print(f"KATE over {EXEMPLARS} exemplars, instant server: {count} triples in {seconds:.1f} s")
         server.shutdown()

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
 
-from .. import Context, UsageError, weights_identity
+from .. import Context, RowError, UsageError, weights_identity
 from .asking import ask_check, violation_odds
 from .calibration import Calibration, read_calibration, shipped_calibrations
 from .methods import check_fingerprint, gather_evidence, main_fingerprint, main_votes
@@ -35,6 +35,8 @@ class Judge:
             columns |= {"score": score, "answers": evidence | columns["answers"]}
         else:
             columns = await conclude(await main_votes(ctx, self.settings, triple), self.checks, ask)
+            if columns["baseline"] is None:
+                raise RowError(f"No yes or no could be read in the reply: {as_json(columns['answers'])}")
         return columns | {"answers": as_json(columns["answers"]), "judge": self.description}
 
     @property

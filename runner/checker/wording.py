@@ -45,6 +45,8 @@ class Triple:
 
 def make_triple(rules: Rules, head: object, relation: object, tail: object) -> Triple:
     head, relation, tail = ("" if cell is None else str(cell).strip() for cell in (head, relation, tail))
+    if relation not in rules.relations:  # spreadsheets change the case of words
+        relation = next((name for name in rules.relations if name.lower() == relation.lower()), relation)
     if relation not in rules.relations:
         advice = "A rules file can add one: --set rules=FILE."
         raise UsageError(f"{unknown_name('relation', relation, rules.relations)} {advice}")

@@ -42,7 +42,7 @@ def test_constraints_veto_after_a_yes_and_each_question_is_asked_once(cli, serve
         ("PersonX get paid", "xReact", "PersonX go shopping", 1),
         ("PersonX win", "xReact", "PersonX be sad", 0),
         (*TRAINS, 1),
-        ("PersonX win", "xNeed", "PersonX celebrate", 0),
+        ("PersonX win", "XNEED", "PersonX celebrate", 0),
         ("PersonX win", "xWant", "PersonX celebrate", None),
     ]
     pl.DataFrame(rows(*triples)).write_csv("in.csv")
@@ -58,6 +58,7 @@ def test_constraints_veto_after_a_yes_and_each_question_is_asked_once(cli, serve
     assert (figures["labelled"], figures["f1_baseline"], figures["f1"]) == (6, 75.0, 80.0)
     assert figures["vetoes"] == {"temporal": {"right": 1, "wrong": 0}, "typing": {"right": 1, "wrong": 1}}
     assert figures["by_relation"]["xNeed"]["plausible"]["accuracy"] == 100
+    assert figures["by_relation"]["xReact"]["triples"] == 4
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,9 @@ def test_request_parameters_suit_the_model_and_yield_to_the_users(server, settin
 
 def test_an_unreadable_reply_is_no_verdict_unless_the_papers_rules_are_chosen(server):
     server.answer = lambda body: "As an AI language model"
-    assert check(server, [PROUD]).select("baseline", "plausible", "unreadable").row(0) == (None, None, 3)
+    failed = check(server, [(*PROUD, 1)]).row(0, named=True)
+    assert (failed["plausible"], failed["status"]) == (None, "failed")
+    assert "As an AI language model" in failed["error"]
     assert check(server, [PROUD], parser="paper").select("plausible", "unreadable").row(0) == (False, 0)
 
 
