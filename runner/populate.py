@@ -26,7 +26,10 @@ class PopulateSettings(GenerateSettings, CheckSettings):
 )
 async def populate(row: dict[str, Any], ctx: Context[PopulateSettings]) -> list[dict[str, Any]]:
     async def judged(tail: dict[str, Any]) -> dict[str, Any]:
-        return tail | await judge(ctx, tail.get("source", row["head"]), tail["relation"], tail["tail"])
+        try:
+            return tail | await judge(ctx, tail.get("source", row["head"]), tail["relation"], tail["tail"])
+        except RowError as error:
+            return {**tail, "error": error}  # the event's other triples keep their verdicts
 
     async def of_relation(relation: str) -> list[dict[str, Any]]:
         return await asyncio.gather(*map(judged, await tails(ctx, row["head"], relation)))

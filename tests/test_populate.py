@@ -78,3 +78,18 @@ def test_a_server_judges_when_only_flags_change(server):
         ("xWant", True, True, ""),
     ]
     assert all(tail in json.dumps(server.requests) for tail in table["tail"])
+
+
+def test_a_triple_without_a_verdict_fails_alone(server, cli):
+    replies = iter(["Yes", "Who can say?"])
+    server.answer = lambda body: next(replies, "Yes")
+    Path("in.csv").write_text("head,relation\nPersonX misses the last train,xWant\n")
+    arguments = ["run", "populate", "--input", "in.csv", "--out", "out", "--set", "design=1", "--workers", 1]
+    assert cli(*arguments, *server.flags).returncode == 1
+    table = results()
+    assert table["tail"].null_count() == 0
+    assert table.filter(status="failed").select("plausible", pl.col("error").is_null()).rows() == [
+        (None, False)
+    ]
+    assert table.filter(status="ok")["plausible"].to_list() == [True] * (table.height - 1)
+    assert table["input_tokens"].sum() == 10 * len(server.requests)

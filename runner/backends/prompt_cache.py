@@ -43,10 +43,7 @@ class PromptCache:
         if earlier is None:
             self._shared[name] = text
             return ""
-        if text.startswith(earlier):
-            common = earlier
-        else:
-            common = os.path.commonprefix([earlier, text])  # noqa: RUF071 - text, not paths
+        common = earlier if text.startswith(earlier) else os.path.commonprefix([earlier, text])  # noqa: RUF071
         # Cut at the end of a message or a line, so that the mark stays put from row to row.
         self._shared[name] = common[: max(common.rfind(_SEPARATOR), common.rfind("\n")) + 1]
         return self._shared[name]

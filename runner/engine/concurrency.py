@@ -30,6 +30,10 @@ class Concurrency:
         self._last_answer = 0.0
         self._begin_round(0.0)
 
+    def _begin_round(self, now: float) -> None:
+        self._began, self.held_back = now, False
+        self._answers, self._all_latency, self._fresh, self._fresh_latency = 0, 0.0, 0, 0.0
+
     def open_up(self) -> None:
         """A server that states its limits refuses what is too much, and the paces take over."""
         self.limit, self._adapts, self.ramp.rate = self.ceiling, False, math.inf
@@ -74,10 +78,6 @@ class Concurrency:
     @property
     def _mean_latency(self) -> float:
         return self._all_latency / self._answers if self._answers else 0.0
-
-    def _begin_round(self, now: float) -> None:
-        self._began, self.held_back = now, False
-        self._answers, self._all_latency, self._fresh, self._fresh_latency = 0, 0.0, 0, 0.0
 
     def _adjust(self, throughput: float, latency: float) -> None:
         before, self._before = self._before, None

@@ -119,7 +119,7 @@ class Gate:
                 alarm.cancel()
                 continue
             if self._throttler:
-                await self._throttler.acquire()
+                await self._throttler.acquire()  # type: ignore[no-untyped-call]
                 now = time.monotonic()
             *_, tokens, turn = heapq.heappop(self._waiting)
             if not turn.done():

@@ -7,11 +7,11 @@ from ..backends.limit_headers import Allowance
 
 
 class Mark(NamedTuple):
-    """One request as a pace saw it: when it left, its weight, and the count and weight of all up to it."""
+    """One request as a pace saw it: when it left, its weight, its number, and the weight of all up to it."""
 
     time: float
     weight: float
-    count: int
+    number: int
     total: float
 
 
@@ -74,7 +74,7 @@ class StatedLimit:
 
     def _rescale(self, remaining: float, refill: float, mark: Mark) -> None:
         start, remaining_then = self._window = self._window or (mark, remaining)
-        if mark.time - start.time < self._WINDOW_SECONDS or mark.count - start.count < 3:
+        if mark.time - start.time < self._WINDOW_SECONDS or mark.number - start.number < 3:
             return
         drained = remaining_then - remaining + refill * (mark.time - start.time)
         measured = drained / (mark.total - start.total)

@@ -101,7 +101,7 @@ async def make_plan(job: Job, source: Source, sheet: str | None) -> Plan:
             calls = Calls(store, owners_of(staged), server, None, job.prices, progress)
             calls.sender = counter
             try:
-                await Scheduler(job, staged, calls, lambda _: None, log).run()
+                await Scheduler(job, staged, calls, lambda *_: None, log).run()
             finally:
                 await calls.close()
     plan = counter.plan

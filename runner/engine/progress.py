@@ -9,7 +9,8 @@ import msgspec
 _MOST_CAUSES = 50
 _CAUSE_LENGTH = 120
 # What differs from row to row in messages of one kind. An HTTP status is kept.
-_PARTICULARS = re.compile(r"(?<!HTTP )\b\d[\d.,]*|\b(?:req|chatcmpl)[_-]\w+| \(tried .*")
+_NUMBERS = re.compile(r"(?<!HTTP )\b\d[\d.,]*")
+_PARTICULARS = re.compile(r"""(: |=)['"].*| \(tried .*|\b(req|chatcmpl)[_-]\w+""", re.DOTALL)
 
 
 class Progress(msgspec.Struct):
@@ -51,7 +52,8 @@ class Progress(msgspec.Struct):
         self.statuses[status] = self.statuses.get(status, 0) + 1
         if error is None:
             return ""
-        cause = _PARTICULARS.sub(lambda found: "" if found[0][0] == " " else "N", error[:400])[:_CAUSE_LENGTH]
+        kind, colon, detail = error[:400].partition(": ")
+        cause = _NUMBERS.sub("N", kind + colon + _PARTICULARS.sub("", detail))[:_CAUSE_LENGTH]
         counted = cause if cause in self.errors or len(self.errors) < _MOST_CAUSES else "other causes"
         self.errors[counted] = self.errors.get(counted, 0) + 1
         return cause

@@ -3,18 +3,17 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..backends.faults import BadPrompt
 from ..errors import RowError, RunStopped, UsageError
-from ..tables.cells import mended
-from ..tables.columns import fold
 from ..tables.parts import Outcome
 from ..tables.staging import StagedInput
 from .calls import Calls
-from .context import CUT_OFF, Context, Shared, Tally
+from .context import Context, Shared, Tally
 from .job import Row
+from .outcomes import as_outputs, as_row_error, outcomes_of
 from .request import Deferred
 from .resolve import Job
 
@@ -23,7 +22,6 @@ _WINDOW_BYTES = 48 * 2**20
 _ROWS_A_TICK = 64
 _ROWS_THAT_SHOW_A_BAD_JOB = 20
 _TRACEBACKS_A_CAUSE = 3
-_ERROR_LENGTH = 2000
 
 
 class Scheduler:
@@ -34,7 +32,7 @@ class Scheduler:
         job: Job,
         staged: StagedInput,
         calls: Calls,
-        record: Callable[[Outcome], None],
+        record: Callable[..., None],
         log: logging.Logger,
     ) -> None:
         options = job.spec.options
@@ -96,57 +94,43 @@ class Scheduler:
         try:
             try:
                 context: Context[Any] = Context(self._shared, self._job.variants[variant], index, tally)
-                outputs = _as_outputs(await self._job.function(row, context))
+                outputs = as_outputs(await self._job.function(row, context))
             except (Exception, Deferred, BaseExceptionGroup, SystemExit, asyncio.CancelledError) as raised:
                 error = _first_cause(raised)
             if self._ending:
-                return
+                return None
             if isinstance(error, RunStopped | UsageError):
                 raise error
             if tally.open or tally.deferred:
                 await tally.drain()
             if tally.deferred:
                 self.deferred += 1
-            else:
-                self._finish(number, Outcome(index, variant, outputs, "ok"), row, tally, error)
+                return None
+            if not error:
+                try:
+                    return self._finish(number, outcomes_of(index, variant, outputs, tally), None)
+                except TypeError as unfit:  # a value that cannot be a cell
+                    error = unfit
+            self._finish(
+                number, outcomes_of(index, variant, [{"error": as_row_error(error, row)}], tally), error
+            )
         except Exception as fatal:
             self._calls.stop(fatal)
         finally:
             self._running.discard(asyncio.current_task())
             self._row_ended.set()
 
-    def _finish(
-        self, number: int, outcome: Outcome, row: Row, tally: Tally, error: BaseException | None
-    ) -> None:
-        outcome.input_tokens, outcome.output_tokens, outcome.cost = (
-            tally.input_tokens,
-            tally.output_tokens,
-            tally.cost,
-        )
-        if error:
-            outcome.status = error.status if isinstance(error, RowError) else "failed"
-            outcome.outputs, outcome.error = [], mended(_describe(error, row))[:_ERROR_LENGTH]
-        elif tally.truncated:
-            outcome.status, outcome.error = "truncated", CUT_OFF
-        try:
-            self._record(outcome)
-        except TypeError as unfit:
-            self._finish(number, outcome, row, tally, unfit)
-            return
+    def _finish(self, number: int, outcomes: list[Outcome], error: BaseException | None) -> None:
+        self._record(*outcomes)
+        outcome = outcomes[0] if len(outcomes) == 1 else max(outcomes, key=lambda one: one.status != "ok")
         progress = self._calls.progress
         cause = progress.row_ended(outcome.status, outcome.error)
-        if error:
-            explain = not isinstance(error, RowError) and progress.errors.get(cause, 0) in range(
-                1, _TRACEBACKS_A_CAUSE + 1
-            )
-            self._log.debug(
-                "Row %d: %s", outcome.index + 1, outcome.error, exc_info=error if explain else None
-            )
-        if (
-            number < _ROWS_THAT_SHOW_A_BAD_JOB
-            and outcome.status == "failed"
-            and not isinstance(error, BadPrompt)
-        ):
+        if not cause:
+            return
+        explain = not isinstance(error, RowError) and 0 < progress.errors.get(cause, 0) <= _TRACEBACKS_A_CAUSE
+        self._log.debug("Row %d: %s", outcome.index + 1, outcome.error, exc_info=error if explain else None)
+        hopeless = all(one.status == "failed" for one in outcomes) and not isinstance(error, BadPrompt)
+        if number < _ROWS_THAT_SHOW_A_BAD_JOB and hopeless:
             self._stop_if_all_fail_alike(cause, outcome.error)
 
     def _stop_if_all_fail_alike(self, cause: str, error: str | None) -> None:
@@ -162,29 +146,6 @@ class Scheduler:
                 f"The first {_ROWS_THAT_SHOW_A_BAD_JOB} rows all failed alike: {error}\n"
                 "The log has more. If the other rows may fare better, resume with --keep-going."
             )
-
-
-def _as_outputs(returned: Any) -> list[dict[str, Any]]:
-    if type(returned) is dict:
-        return [returned]
-    outputs = returned if isinstance(returned, list | tuple) else [returned]
-    rows = [one.model_dump() if hasattr(one, "model_dump") else one for one in outputs]
-    if not all(isinstance(row, Mapping) for row in rows):
-        raise TypeError(
-            f"A job returns a dict or a list of dicts, and this {type(returned).__name__} is neither"
-        )
-    return [dict(row) for row in rows]
-
-
-def _describe(error: BaseException, row: Row) -> str:
-    if isinstance(error, RowError):
-        return str(error)
-    text = f"{type(error).__name__}: {error}"
-    if isinstance(error, KeyError) and error.args:
-        for header in row:
-            if header != error.args[0] and fold(header) == fold(str(error.args[0])):
-                return f"{text}. The input has {header!r}: pass --column {error.args[0]}={header!r}"
-    return text
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -1,5 +1,6 @@
 """Pool workers as actors on an existing Ray cluster."""
 
+import logging
 from typing import Any
 
 from ..errors import RunStopped, UsageError
@@ -46,11 +47,11 @@ def ray_workers(address: str, count: int | None) -> list[RayWorker]:
     except ImportError:
         raise UsageError('--ray needs Ray. In the nightmill checkout, run: pip install ".[ray]"') from None
     try:
-        ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level="ERROR")
+        ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
     except ConnectionError as error:
         raise RunStopped(f"Cannot reach the Ray cluster at {address}: {error}") from error
     workers: list[RayWorker] = []
-    for node in ray.nodes():
+    for node in ray.nodes():  # type: ignore[no-untyped-call]
         cores, cards = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
         if node["Alive"] and cores:
             share = cards or max(1, cores // _CORES_A_WORKER)

@@ -26,7 +26,10 @@ _ARRAY_MARKER = 0xDD
 
 
 class Outcome(msgspec.Struct, array_like=True, gc=False):
-    """What became of one input row under one variant. A row without outputs still gets a result row."""
+    """What became of one input row under one variant. A row without outputs still gets a result row.
+
+    Where a row's outputs differ in status it has several outcomes, which keep their order.
+    """
 
     index: int
     variant: int
@@ -52,19 +55,23 @@ class PartWriter:
         self._held_size = 0
         self._written: dict[int, int] = {}
 
-    def add(self, outcome: Outcome) -> None:
-        """Raises TypeError, and adds nothing, if an output holds a value that cannot be a cell."""
-        try:
-            try:
-                record = self._encode(plain(outcome))
-            except UnicodeEncodeError:
-                record = self._encode(mended(plain(outcome)))
-        except OverflowError:
-            raise TypeError("An integer of more than 64 bits cannot be a cell; return it as text") from None
-        self._held[bisect_right(self._starts, outcome.index) - 1].append(record)
-        self._held_size += len(record)
+    def add(self, *outcomes: Outcome) -> None:
+        """The outcomes of one row. Raises TypeError, and adds none, if a value cannot be a cell."""
+        held = self._held[bisect_right(self._starts, outcomes[0].index) - 1]
+        for record in list(map(self._record, outcomes)):
+            held.append(record)
+            self._held_size += len(record)
         if self._held_size > CHUNK_SIZE:
             self.flush()
+
+    def _record(self, outcome: Outcome) -> bytes:
+        try:
+            try:
+                return self._encode(plain(outcome))
+            except UnicodeEncodeError:
+                return self._encode(mended(plain(outcome)))
+        except OverflowError:
+            raise TypeError("An integer of more than 64 bits cannot be a cell; return it as text") from None
 
     def flush(self) -> None:
         """After an OSError, such as a full disk, what was not written is still held."""

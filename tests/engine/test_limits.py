@@ -36,10 +36,10 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
 class World:
     """A server, and as many callers as the gate can use."""
 
-    def __init__(self, bucket=None, *, latency=0.2, slots=None, noise=0.0, others=0.0, hint=0.0):
+    def __init__(self, bucket=None, *, latency=0.2, slots=None, noise=0.0, others=0.0, hint=0.0, seed=0):
         self.bucket, self.latency, self.noise, self.others, self.hint = bucket, latency, noise, others, hint
         self.free_at = [0.0] * slots if slots else None
-        self.chance = random.Random(0)
+        self.chance = random.Random(seed)
         self.accepted, self.refused, self.waits = [], [], []
         self.last = None
 
@@ -141,10 +141,11 @@ def test_another_program_on_the_same_key_is_followed(monkeypatch, stated, before
     assert world.refused_share < 0.05
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("noise", [0.04, 0.2])
-def test_random_refusals_do_not_slow_the_run_to_a_crawl(monkeypatch, noise):
-    world = World(noise=noise, latency=0.5).run(30, monkeypatch)
-    assert world.used(15, 30) >= 0.7 * 300 / 0.5
+def test_random_refusals_do_not_slow_the_run_to_a_crawl(monkeypatch, noise, seed):
+    world = World(noise=noise, latency=0.5, seed=seed).run(30, monkeypatch, callers=100)
+    assert world.used(15, 30) >= 0.7 * 100 / 0.5
 
 
 @pytest.mark.parametrize("slots", [1, 16, 100])

@@ -1,11 +1,12 @@
 """The pool on a real Ray cluster of two nodes, on loopback."""
 
+import secrets
 import tempfile
 from pathlib import Path
 
 import psutil
 import pytest
-from support import results, wait_until
+from support import is_gone, results, wait_until
 
 
 @pytest.fixture
@@ -17,14 +18,15 @@ def cluster(monkeypatch):
         monkeypatch.setenv(name, "0")
     monkeypatch.setenv("RAY_health_check_initial_delay_ms", "0")
     monkeypatch.setenv("RAY_health_check_period_ms", "500")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     pytest.importorskip("ray", reason="needs the extra `ray`")
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20}
     with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long a name for a socket
-        nodes = Cluster(
-            initialize_head=True, head_node_args={**node, "include_dashboard": False, "temp_dir": folder}
-        )
+        monkeypatch.setenv("RAY_TMPDIR", folder)
+        nodes = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
         try:
             yield nodes, nodes.add_node(**node)
         finally:
@@ -36,11 +38,11 @@ def test_the_table_is_the_same_on_ray_even_when_a_node_dies(cluster, spawn, cli,
     arguments = pool_run(["x" * length for length in range(1, 241)])
     assert cli(*arguments, "--out", "plain", "--cache", "plain-cache", "--workers", 1).returncode == 0
     Path("batches.txt").unlink()
-    process = spawn(*arguments, "--ray", nodes.address, "--set", "pause=0.3")
+    process = spawn(*arguments, "--ray", nodes.address, "--set", "pause=0.4")
     wait_until(lambda: len({pid for pid, _, _ in batches()}) == 2 or process.poll() is not None)
     assert len({psutil.Process(pid).ppid() for pid, _, _ in batches()}) == 2
     nodes.remove_node(second, allow_graceful=False)
-    assert process.poll() is None
+    wait_until(lambda: any(is_gone(pid) for pid, _, _ in batches()))
+    assert sum(len(lengths) for _, _, lengths in batches()) < 240
     assert process.wait() == 0
     assert results().equals(results("plain"))
-    assert sum(len(lengths) for _, _, lengths in batches()) > 240  # the dead node's batch was run again

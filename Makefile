@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test docs soak bench
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: setup
+	$(BIN)/nightmill run populate --input jobs/samples/events.csv
+
+test: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/mypy
+	$(BIN)/pytest --quiet --numprocesses 3 --dist worksteal
+
+# Rewrites the part of docs/reference.md that comes from the commands' help.
+docs: .venv/.installed-dev
+	$(BIN)/python tests/reference.py
+
+soak: .venv/.installed-dev
+	$(BIN)/python tests/soak.py
+
+# Each peer has an environment of its own, since their pins conflict.
+.venv-deluge:
+	$(PYTHON) -m venv $@ && $@/bin/pip install --quiet lm-deluge==0.0.168 plyvel || (rm -rf $@; false)
+
+.venv-curator:
+	$(PYTHON) -m venv $@ && $@/bin/pip install --quiet bespokelabs-curator==0.1.31 || (rm -rf $@; false)
+
+bench: .venv/.installed-dev .venv-deluge .venv-curator
+	for name in peers scale limits overlap generate check formats; do $(BIN)/python benchmarks/$$name.py || exit 1; done

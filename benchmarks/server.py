@@ -1,0 +1,102 @@
+"""A Chat Completions server that takes as little of the machine as it can, with an optional token bucket.
+
+Usage: server.py LATENCY [UNIT PER_MINUTE STATED]. It prints its port. GET gives its counts and resets them.
+"""
+
+import asyncio
+import math
+import sys
+import time
+from collections import Counter
+
+import msgspec
+import uvloop
+
+LATENCY = float(sys.argv[1])
+UNIT, RATE, STATED = (
+    (sys.argv[2], int(sys.argv[3]) / 60, sys.argv[4] == "True") if sys.argv[2:] else ("", 0, False)
+)
+REFUSAL = {"error": {"message": "Rate limit reached", "type": UNIT, "code": "rate_limit_exceeded"}}
+counts: Counter[str] = Counter()
+
+
+class Bucket:
+    """One second of burst. Tokens are charged on arrival: the larger of the prompt and the output cap."""
+
+    level, filled_at = RATE, time.monotonic()
+
+    def take(self, cost: float) -> tuple[bool, str]:
+        now = time.monotonic()
+        self.level, self.filled_at = min(RATE, self.level + RATE * (now - self.filled_at)), now
+        allowed = self.level >= cost
+        self.level -= cost * allowed
+        counts["charged"] += round(cost * allowed)
+        reset = math.ceil(1000 * (RATE - self.level) / RATE)
+        stated = {"limit": round(RATE * 60), "remaining": int(self.level), "reset": f"{reset}ms"}
+        return allowed, "".join(
+            f"x-ratelimit-{name}-{UNIT}: {value}\r\n" for name, value in stated.items() if STATED
+        )
+
+
+bucket = Bucket()
+
+
+class Connection(asyncio.Protocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport, self.buffer = transport, b""
+
+    def data_received(self, data: bytes) -> None:
+        self.buffer += data
+        head, whole, body = self.buffer.partition(b"\r\n\r\n")
+        length = int(head.lower().partition(b"content-length:")[2].partition(b"\r")[0] or 0)
+        if not whole or len(body) < length:
+            return
+        self.buffer = b""
+        if head.startswith(b"GET"):
+            self.send(200, dict(counts))
+            counts.clear()
+        else:
+            self.answer(msgspec.json.decode(body))
+
+    def answer(self, request: dict) -> None:
+        content = request["messages"][-1]["content"] if request["messages"] else ""  # curator probes so
+        prompt = content if isinstance(content, str) else content[0]["text"]
+        cost = 1 if UNIT == "requests" else max(len(prompt) / 4, request.get("max_completion_tokens", 0))
+        allowed, headers = bucket.take(cost) if UNIT else (True, "")
+        counts["answered" if allowed else "refused"] += 1
+        if not allowed:
+            self.send(429, REFUSAL, headers)
+            return
+        text = "Yes" if "Yes or No" in prompt or "True" in prompt else f"echo {prompt}"
+        choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": text}}
+        usage = {
+            "prompt_tokens": len(prompt) // 4,
+            "completion_tokens": 20,
+            "total_tokens": len(prompt) // 4 + 20,
+        }
+        reply = {
+            "id": "1",
+            "object": "chat.completion",
+            "model": request["model"],
+            "choices": [choice],
+            "usage": usage,
+        }
+        if LATENCY:
+            asyncio.get_running_loop().call_later(LATENCY, self.send, 200, reply, headers)
+        else:
+            self.send(200, reply, headers)
+
+    def send(self, status: int, body: object, headers: str = "") -> None:
+        payload = msgspec.json.encode(body)
+        head = f"HTTP/1.1 {status} -\r\ncontent-type: application/json\r\ncontent-length: {len(payload)}\r\n"
+        if not self.transport.is_closing():
+            self.transport.write(f"{head}{headers}\r\n".encode() + payload)
+
+
+async def main() -> None:
+    server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", 0, backlog=4096)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await server.serve_forever()
+
+
+uvloop.run(main())
