@@ -2,8 +2,8 @@
 
     python benchmarks/generate.py      (needs the public data)
 
-Decoding is compared on one thread, start-up aside, with the same weights, inputs and batches. transformers
-gets the merged adapter, the latents and the output shortlist, so it writes the same tails.
+Decoding is compared on one thread, start-up aside, with the same weights and inputs. transformers gets
+the merged adapter, the latents and the output shortlist, and one row a latent, so it writes the same tails.
 """
 
 import itertools
@@ -29,7 +29,8 @@ from nightmill.cosmo.training import train
 from nightmill.cosmo.triples import Group, load_groups
 from nightmill.cosmo.weights import locate
 
-INPUTS, BATCH, REPEATS = 128, 128, 2
+INPUTS = 96
+BATCH_SIZES = (16, 96)  # each side is timed at both, and keeps its better one
 WEIGHTS = locate(None, "cosmo")
 Writer = Callable[[list[list[str]]], list[dict[int, str]]]  # [head, relation] -> {latent: tail}
 
@@ -60,7 +61,7 @@ def theirs(precision: str) -> Writer:
         with_kwargs=True,
     )
 
-    def write_some(batch: list[list[str]]) -> list[dict[int, str]]:
+    def write(batch: list[list[str]]) -> list[dict[int, str]]:
         sources = [cosmo.source_tokens(*each) for each in batch for _ in latents]
         ids, present = pad(sources, model.device)
         written = model.generate(
@@ -75,18 +76,17 @@ def theirs(precision: str) -> Writer:
             for (_, relation), rows in zip(batch, written.split(len(latents)), strict=True)
         ]
 
-    # 16 inputs (80 rows) a call was its fastest size: every row of a call runs until the last one ends.
-    return lambda batch: [found for n in range(0, len(batch), 16) for found in write_some(batch[n : n + 16])]
+    return write
 
 
 @torch.inference_mode()
 def timed(write: Writer, inputs: list[list[str]]) -> tuple[float, list[dict[int, str]]]:
-    """Inputs a CPU-second in the best repeat, and the tails."""
+    """Inputs a CPU-second at the better batch size, and the tails."""
     write(inputs[:2])
     seconds = []
-    for _ in range(REPEATS):
+    for size in BATCH_SIZES:
         started = time.process_time()
-        written = [found for n in range(0, len(inputs), BATCH) for found in write(inputs[n : n + BATCH])]
+        written = [found for n in range(0, len(inputs), size) for found in write(inputs[n : n + size])]
         seconds.append(time.process_time() - started)
     return len(inputs) / min(seconds), written
 
@@ -134,7 +134,7 @@ def main() -> None:
     torch.set_num_threads(1)
     held_out = load_groups(None)[1]
     compare_decoding(held_out)
-    events = list(dict.fromkeys(group.head for group in held_out))[:100]
+    events = list(dict.fromkeys(group.head for group in held_out))[:50]
     with tempfile.TemporaryDirectory() as folder:
         time_job(
             "generate", [{"head": head} for head in events], "events (nine relations each)", Path(folder)

@@ -18,6 +18,7 @@ def accuracy(table: pl.DataFrame) -> dict[str, Any]:
     right, total = int((table["choice"] == table["correct"]).sum()), len(table)
     return {
         "questions": total,
+        "unanswered": table["choice"].null_count(),
         "accuracy": round(right / total, 4),
         "interval": wilson_interval(right, total),
     }

@@ -77,6 +77,7 @@ def _percentages(figures: dict[str, Any]) -> dict[str, Any]:
     low, high = figures["interval"]
     return {
         "questions": figures["questions"],
+        "unanswered": figures["unanswered"],
         "accuracy": f"{figures['accuracy']:.1%}",
         "95% interval": f"{100 * low:.1f} to {100 * high:.1f}",
     }
