@@ -3,7 +3,9 @@ BIN := .venv/bin
 
 .PHONY: setup demo test docs soak bench
 
+# An editable install has no bytecode of its own, and would compile at each start where none may be written.
 setup: .venv/.installed
+	@$(BIN)/python -m compileall -q runner
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -17,7 +19,7 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/nightmill run populate --input jobs/samples/events.csv
 
-test: .venv/.installed-dev
+test: setup .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo
@@ -38,5 +40,5 @@ soak: .venv/.installed-dev
 .venv-curator:
 	$(PYTHON) -m venv $@ && $@/bin/pip install --quiet bespokelabs-curator==0.1.31 || (rm -rf $@; false)
 
-bench: .venv/.installed-dev .venv-deluge .venv-curator
+bench: setup .venv/.installed-dev .venv-deluge .venv-curator
 	for name in peers scale limits overlap generate check formats; do $(BIN)/python benchmarks/$$name.py || exit 1; done

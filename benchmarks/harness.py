@@ -1,5 +1,6 @@
 """What the benchmarks of the engine share: a server, inputs, and the measuring of a whole process."""
 
+import itertools
 import json
 import os
 import random
@@ -54,16 +55,16 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
-def measure(command: Sequence[object], folder: Path, **environment: str) -> Measured:
+def measure(command: Sequence[object], folder: Path, status: int = 0, **environment: str) -> Measured:
     began = time.perf_counter()
     with (folder / "said.txt").open("w") as said:
         variables = {**os.environ, "OPENAI_API_KEY": "none", **environment}
         process = subprocess.Popen(
             list(map(str, command)), cwd=folder, stdout=said, stderr=said, env=variables
         )
-        _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode == 0, (folder / "said.txt").read_text()[-3000:]
+        _, ending, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(ending)
+    assert process.returncode == status, (folder / "said.txt").read_text()[-3000:]
     return Measured(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
@@ -72,6 +73,12 @@ def write_prompts(path: Path, count: int, words: int = 15) -> None:
     with path.open("w") as file:
         for number in range(count):
             print(json.dumps({"prompt": f"{number}: {' '.join(chance.choices(WORDS, k=words))}"}), file=file)
+
+
+def made_up_events(count: int) -> list[str]:
+    events = itertools.product(range(2, 100), ("paints", "photographs", "describes"), WORDS, WORDS)
+    chosen = itertools.islice(events, count)
+    return [f"PersonX {verb} {many} {one}s near the {other}" for many, verb, one, other in chosen]
 
 
 def check_echoes(results: Path, count: int) -> None:

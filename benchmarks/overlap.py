@@ -1,21 +1,14 @@
 """`populate` with a remote judge, against each of its halves alone. The server is set to match the pool."""
 
-import itertools
-
 import polars as pl
-from harness import COMMAND, WORDS, measure, scratch, serving
+from harness import COMMAND, made_up_events, measure, scratch, serving
 
-EVENTS, CONCURRENCY = 300, 200
-VERBS = ("paints", "photographs", "describes")
+EVENTS, CONCURRENCY = 150, 200
 
 
 def main() -> None:
-    heads = [
-        f"PersonX {verb} the {one} near the {other}"
-        for verb, one, other in itertools.product(VERBS, WORDS, WORDS)
-    ]
     with scratch() as folder:
-        pl.DataFrame({"head": heads[:EVENTS]}).write_csv(folder / "in.csv")
+        pl.DataFrame({"head": made_up_events(EVENTS)}).write_csv(folder / "in.csv")
 
         def seconds(job: str, out: str, cache: str, *flags: object) -> float:
             return measure(

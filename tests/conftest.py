@@ -6,6 +6,9 @@ import pytest
 from fake_openai import FakeOpenAI
 from support import COMMAND
 
+# Tests run side by side, and torch's threads crawl when they have to share cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-import aiohttp
 import msgspec
 
 from .faults import Fault, Retry, classify
@@ -61,6 +60,8 @@ class BatchApi:
         self._endpoint = endpoint
 
     async def upload(self, path: Path) -> str:
+        import aiohttp
+
         with path.open("rb") as lines:
             form = aiohttp.FormData({"purpose": "batch"})
             form.add_field("file", lines, filename=path.name, content_type="application/jsonl")
@@ -107,9 +108,7 @@ class BatchApi:
         except ValueError as error:
             return key, Fault(Retry.BROKEN_REPLY, f"the reply is no chat completion: {error}")
 
-    async def _call(
-        self, shape: type[T], method: str, path: str, data: bytes | aiohttp.FormData | None = None
-    ) -> T:
+    async def _call(self, shape: type[T], method: str, path: str, data: Any = None) -> T:
         payload, _ = await self._endpoint.exchange(method, path, data)
         try:
             return msgspec.json.decode(payload, type=shape)

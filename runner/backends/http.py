@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
 from ..errors import RunStopped
 from .address import Address
 from .faults import BadPrompt, Fault, Retry, classify
+
+if TYPE_CHECKING:  # imported on first use, so that a run with every answer stored does without it
+    import aiohttp
 
 MAX_REPLY_BYTES = 64 * 2**20
 _CONNECT_SECONDS = 20
@@ -23,7 +25,9 @@ class Connections:
         self.timeout = timeout
 
     @cached_property
-    def session(self) -> aiohttp.ClientSession:
+    def session(self) -> "aiohttp.ClientSession":
+        import aiohttp
+
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),  # vLLM hangs up after 5 s
             timeout=aiohttp.ClientTimeout(total=self.timeout, sock_connect=_CONNECT_SECONDS),
@@ -46,12 +50,14 @@ class Endpoint:
         self,
         method: str,
         path: str | None = None,
-        data: bytes | aiohttp.FormData | None = None,
+        data: "bytes | aiohttp.FormData | None" = None,
         *,
         into: Callable[[bytes], Any] | None = None,
         seconds: float | None = None,
     ) -> tuple[bytes, Mapping[str, str]]:
         """The body and headers of a 200. No path means a chat completion; `into` takes a body of any size."""
+        import aiohttp
+
         session = self._connections.session
         try:
             async with session.request(
@@ -87,7 +93,7 @@ class Endpoint:
         return self.address.secrets.sub("[key]", f"{type(error).__name__}: {error}")
 
 
-async def _read(response: aiohttp.ClientResponse, into: Callable[[bytes], Any] | None) -> bytes:
+async def _read(response: "aiohttp.ClientResponse", into: Callable[[bytes], Any] | None) -> bytes:
     chunks: list[bytes] = []
     size = 0
     while chunk := await response.content.readany():

@@ -73,4 +73,7 @@ def main() -> None:
         signal.signal(ending, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    nightmill(prog_name="nightmill")
+    try:
+        nightmill(prog_name="nightmill")
+    finally:
+        gc.freeze()  # or the interpreter spends a tenth of a second on a last collection

@@ -17,21 +17,15 @@ class Outage:
         self._probes = probes
         self._patience = patience
         self._log = log
-        self._ever_answered = False
         self._failing_since: float | None = None
         self._new_failures = 0
-        self.last_seen_down = -math.inf
+        self.last_answer = self.last_seen_down = 0.0
 
-    @property
-    def is_serving(self) -> bool:
-        """Whether a request was answered after the last one failed."""
-        return self._failing_since is None
-
-    def answered(self) -> None:
+    def answered(self, now: float) -> None:
         if self._probes.rate < math.inf:
             self._log.info("The server answers again.")
             self._probes.rate, self._probes.due = math.inf, 0.0
-        self._ever_answered, self._failing_since, self._new_failures = True, None, 0
+        self.last_answer, self._failing_since, self._new_failures = now, None, 0
 
     def failed(self, fault: Fault, now: float, *, new_request: bool) -> None:
         """Only requests with a clean record count, or a few hopeless ones would pass for an outage."""
@@ -46,7 +40,7 @@ class Outage:
 
     def seen_down(self, fault: Fault, now: float) -> None:
         lasted = now - (self._failing_since or now)
-        wrong_address = fault.kind in (Retry.UNREACHABLE, Retry.BROKEN_REPLY) and not self._ever_answered
+        wrong_address = fault.kind in (Retry.UNREACHABLE, Retry.BROKEN_REPLY) and not self.last_answer
         if wrong_address and lasted > _FIRST_CONTACT_SECONDS:
             raise RunStopped(f"The server has not answered once. Is the base URL right? {fault}")
         if self._probes.rate == math.inf:

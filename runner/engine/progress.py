@@ -10,7 +10,7 @@ _MOST_CAUSES = 50
 _CAUSE_LENGTH = 120
 # What differs from row to row in messages of one kind. An HTTP status is kept.
 _NUMBERS = re.compile(r"(?<!HTTP )\b\d[\d.,]*")
-_PARTICULARS = re.compile(r"""(: |=)['"].*| \(tried .*|\b(req|chatcmpl)[_-]\w+""", re.DOTALL)
+_PARTICULARS = re.compile(r"""(: |input_value=)['"].*| \(tried .*|\b(req|chatcmpl)[_-]\w+""", re.DOTALL)
 
 
 class Progress(msgspec.Struct):

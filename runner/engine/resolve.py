@@ -23,6 +23,7 @@ from .budget import no_price
 from .job import Declaration, JobFunction, declaration_of
 from .job_file import JobFile, with_schema_read
 from .options import Options
+from .price_list import PriceList
 from .prices import Prices
 from .settings import SettingsForm
 from .spec import FORMAT, Spec
@@ -56,8 +57,9 @@ class Job:
             model = values.pop("model", spec.options.model)
             self.variants.append(Variant(*form.build(values), model))
         options = spec.options
-        listed = options.backend == "openai" and not is_azure(options.base_url[0])
-        self.prices = Prices({"": [0, 0]} if options.backend == "local" else options.price, listed=listed)
+        is_openai = options.backend == "openai" and not is_azure(options.base_url[0])
+        listed = PriceList(Path(options.cache, "prices.json")) if is_openai else None
+        self.prices = Prices({"": [0, 0]} if options.backend == "local" else options.price, listed)
         self._check()
         with suppress(OSError, TypeError):
             whole_file = ".py:" in spec.run

@@ -113,7 +113,7 @@ class LiveSender:
         while True:
             if self._server.starting:
                 await self._server.ready()
-                route.outage.answered()
+                route.outage.answered(time.monotonic())
             try:
                 # A retry queues behind what is waiting, so that hopeless requests cannot block the rest.
                 return await self._attempt(
@@ -135,15 +135,24 @@ class LiveSender:
             self._log.debug("Row %d is tried again: %s", request.row + 1, fault)
             await asyncio.sleep(backoff(failures, fault.wait))
             if fault.kind.is_refusal:
-                if failures > _REFUSALS_OF_ONE_REQUEST and route.outage.is_serving and not self._options.flex:
+                passed_over = route.outage.last_answer > failed_at and not self._options.flex
+                if passed_over and failures > _REFUSALS_OF_ONE_REQUEST:
                     raise RowError(f"refused {failures} times while others were served: {fault}")
             elif route.outage.last_seen_down < failed_at:
                 used_retries += _TIMEOUT_WEIGHT if fault.kind is Retry.TIMEOUT else 1
                 if used_retries > self._options.retries:
-                    if not await self._server.is_down():
+                    if not await self._was_an_outage(route, fault, failed_at):
                         raise RowError(f"{fault} (tried {failures} times)")
-                    route.outage.seen_down(fault, time.monotonic())
                     used_retries = 0
+
+    async def _was_an_outage(self, route: _Route, fault: Fault, failed_at: float) -> bool:
+        """Before a request is given up, those still in flight show whose fault it was, or else a probe."""
+        outage = route.outage
+        while route.gate.in_flight and max(outage.last_answer, outage.last_seen_down) < failed_at:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        if max(outage.last_answer, outage.last_seen_down) < failed_at and await self._server.is_down():
+            outage.seen_down(fault, time.monotonic())
+        return outage.last_seen_down >= failed_at
 
     async def _attempt(self, route: _Route, request: Request, wire: bytes, row: int, keep: Keep) -> Reply:
         guess = request.prompt_tokens
@@ -162,6 +171,7 @@ class LiveSender:
                 try:
                     reply, headers = await self._exchange(request, wire, reserved)
                     now = time.monotonic()
+                    route.outage.answered(now)
                     route.gate.answered(ticket, headers, sent_at, now)
                     self._learn(route, reply, guess, now - sent_at)
                     await keep(request.key, request.body["model"], reply)
@@ -192,7 +202,6 @@ class LiveSender:
         return reply, headers
 
     def _learn(self, route: _Route, reply: Reply, guess: float, latency: float) -> None:
-        route.outage.answered()
         route.accepted_any = True
         route.tokens_per_guess += 0.1 * (reply.input_tokens / guess - route.tokens_per_guess)
         route.usual_output += 0.1 * (reply.output_tokens - route.usual_output)

@@ -1,7 +1,6 @@
 """The store as the event loop sees it: awaitable reads and writes, done in groups by one thread."""
 
 import asyncio
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -64,7 +63,7 @@ class Store:
             group, self._next = self._next, _Group()
             try:
                 found = await self._loop.run_in_executor(self._thread, self._apply, group)
-            except (OSError, sqlite3.Error) as error:
+            except Exception as error:
                 # diskcache's own rollback fails after a full disk, and hides the cause.
                 stop = RunStopped(f"The store in {self.folder} failed: {error.__context__ or error}.")
                 for future, _ in group.waiting:

@@ -4,33 +4,15 @@ import asyncio
 import heapq
 import itertools
 import random
-import selectors
 
 import pytest
 from fake_openai import Bucket
+from simulated_loop import SimulatedLoop
 from support import numbered, rows_of
 
 import nightmill
 from nightmill.backends.faults import Fault, Retry
 from nightmill.engine.gate import Gate
-
-
-class SimulatedLoop(asyncio.SelectorEventLoop):
-    """Its clock jumps to the next timer, so that minutes take no time and every run is the same."""
-
-    def __init__(self):
-        self.now = 1000.0
-        loop = self
-
-        class Jumping(selectors.SelectSelector):
-            def select(self, timeout=None):
-                loop.now += timeout or 0
-                return []
-
-        super().__init__(Jumping())
-
-    def time(self):
-        return self.now
 
 
 class World:
@@ -41,18 +23,15 @@ class World:
         self.free_at = [0.0] * slots if slots else None
         self.chance = random.Random(seed)
         self.accepted, self.refused, self.waits = [], [], []
-        self.last = None
 
     def run(self, seconds, monkeypatch, *, change=None, callers=300):
-        loop = SimulatedLoop()
-        monkeypatch.setattr("time.monotonic", loop.time)
+        loop = SimulatedLoop(monkeypatch)
         self.start = loop.now
         if self.bucket:
             self.bucket.time = loop.now
         if change:
             loop.call_later(*change)
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(self._call_for(seconds, Gate(1000, None, None), callers))
+        loop.run(self._call_for(seconds, Gate(1000, None, None), callers))
         return self
 
     def used(self, since, until):
@@ -89,7 +68,7 @@ class World:
     def _arrive(self, prompt, now):
         allowed, headers, cost = self.chance.random() >= self.noise, {}, 1
         if self.bucket and allowed:
-            self.bucket.level = max(self.bucket.level - self.others * (now - self.bucket.time), -1e9)
+            self.bucket.level -= self.others * (now - self.bucket.time)
             allowed, headers = self.bucket.take(
                 {"messages": [{"content": "four" * prompt}], "max_tokens": 100}
             )
@@ -166,8 +145,7 @@ def test_a_ceiling_spreads_requests_evenly(server, ceiling):
 
 
 def test_the_gate_never_lets_a_burst_through(monkeypatch):
-    loop = SimulatedLoop()
-    monkeypatch.setattr("time.monotonic", loop.time)
+    loop = SimulatedLoop(monkeypatch)
 
     async def send_times():
         gate, times = Gate(1000, 600, None), []
@@ -177,8 +155,7 @@ def test_the_gate_never_lets_a_burst_through(monkeypatch):
             times.append(loop.time())
         return times
 
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        times = runner.run(send_times())
+    times = loop.run(send_times())
     assert all(0.075 <= later - earlier <= 0.13 for earlier, later in itertools.pairwise(times))
 
 

@@ -17,7 +17,7 @@ from nightmill.pool.processes import process_workers
 
 def test_calls_are_batched_by_length_and_stored(cli, pool_run, batches):
     texts = ["x" * length for length in random.Random(0).sample(range(1, 161), 160)]
-    assert cli(*pool_run(texts), "--workers", 2).returncode == 0
+    assert cli(*pool_run(texts), "--workers", 2, env={"OMP_NUM_THREADS": ""}).returncode == 0
     assert results()["doubled"].to_list() == [2.0 * len(text) for text in texts]
     spreads = [max(lengths) - min(lengths) for _, _, lengths in batches()]
     assert len(spreads) == 20

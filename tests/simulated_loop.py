@@ -1,0 +1,25 @@
+"""An event loop whose clock jumps to the next timer, so that hours take no time."""
+
+import asyncio
+import selectors
+
+
+class SimulatedLoop(asyncio.SelectorEventLoop):
+    def __init__(self, monkeypatch):
+        self.now = 1000.0
+        loop = self
+
+        class Jumping(selectors.SelectSelector):
+            def select(self, timeout=None):
+                loop.now += timeout or 0
+                return []
+
+        super().__init__(Jumping())
+        monkeypatch.setattr("time.monotonic", self.time)
+
+    def time(self):
+        return self.now
+
+    def run(self, work):
+        with asyncio.Runner(loop_factory=lambda: self) as runner:
+            return runner.run(work)
