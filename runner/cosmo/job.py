@@ -29,9 +29,10 @@ class GenerateSettings(PathSettings):
 
 def relations_of(row: dict[str, Any], settings: GenerateSettings | None = None) -> list[str]:
     """The row's relation. Without one, all that the settings' weights were trained on, or ATOMIC's nine."""
-    if relation := str(row.get("relation") or "").strip():
-        return [relation]
     known = settings.cosmo.about["relations"] if settings else RELATIONS
+    if relation := str(row.get("relation") or "").strip():
+        spelling = {name.lower(): name for name in known}
+        return [relation if relation in known else spelling.get(relation.lower(), relation)]
     return [name for name in RELATIONS if name in known] + [name for name in known if name not in RELATIONS]
 
 

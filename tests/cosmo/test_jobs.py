@@ -45,7 +45,7 @@ def test_unseen_events_get_varied_tails_for_all_nine_relations(run, tmp_path):
 
 
 def test_hops_give_the_edges_of_a_connected_graph(run, tmp_path):
-    (tmp_path / "in.csv").write_text("head,relation\nPersonX wins the lottery,xWant\n")
+    (tmp_path / "in.csv").write_text("head,relation\nPersonX wins the lottery,XWANT\n")
     table = table_of(
         run("generate", "in.csv", "hops=1", "latents=2", "beams=3", "tails_per_latent=2"), tmp_path
     )
@@ -79,7 +79,7 @@ def test_answers_come_with_scores_a_path_and_accuracy(run, tmp_path):
 @pytest.mark.parametrize(
     ("job", "row", "setting", "message"),
     [
-        ("generate", {"head": "Kai ran", "relation": "xwant"}, "beams=1", "Did you mean 'xWant'"),
+        ("generate", {"head": "Kai ran", "relation": "xWnat"}, "beams=1", "Did you mean 'xWant'"),
         ("generate", {"head": " "}, "beams=1", "line 1"),
         ("generate", {"head": "Kai ran"}, "latents=6", "from 1 to 5"),
         ("generate", {"head": "Kai ran"}, "weights=in.jsonl", "not a file that `nightmill train` wrote"),
