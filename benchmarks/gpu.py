@@ -26,6 +26,4 @@ for name, (events, environment) in SETUPS.items():
         command = [COMMAND, "run", "populate", "--input", "in.csv", "--out", "out"]
         seconds = measure(command, folder, **environment).seconds
         verdicts = pl.read_parquet(folder / "out/results.parquet")["plausible"]
-    print(
-        f"{name}: {len(verdicts) / seconds:.1f} triples a second; {verdicts.sum()} of {len(verdicts)} accepted"
-    )
+    print(f"{name}: {len(verdicts) / seconds:.1f} triples/s; {verdicts.sum()} of {len(verdicts)} accepted")

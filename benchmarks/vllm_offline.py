@@ -1,6 +1,7 @@
 """The `vllm` backend against vLLM's own offline engine. It needs vLLM, so `make bench` leaves it out.
 
 Usage: vllm_offline.py VLLM_PROGRAM MODEL PROMPTS [ENGINE_ARGUMENT...]. On a GPU, give 20000 prompts or so.
+Both times include start-up.
 """
 
 import json
@@ -45,9 +46,7 @@ def main(program: str, model: str, count: str, *arguments: str) -> None:
         table = pl.read_parquet(folder / "out/results.parquet")
         assert table["output_tokens"].to_list() == [OUTPUT_TOKENS] * int(count)
         same = (table["response"] == pl.Series(json.loads((folder / "out.json").read_text()))).sum()
-    print(
-        f"With start-up: nightmill {ours.seconds:.0f} s, offline {theirs.seconds:.0f} s; {same} of {count} alike"
-    )
+    print(f"nightmill {ours.seconds:.0f} s, offline {theirs.seconds:.0f} s; {same} of {count} alike")
 
 
 if __name__ == "__main__":
