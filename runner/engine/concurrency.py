@@ -8,6 +8,7 @@ _START = 8
 _FIRST_RATE, _RATE_AN_ANSWER = 300.0, 16.0
 _BLIND_LIMIT = 64
 _SHORTEST_ROUND = 0.02
+_HARMLESS_LATENCY = 0.02  # a queue this short does no harm, and lets the store commit in larger groups
 _BLIND_SECONDS = 2.0
 _ROUNDS_BETWEEN_TRIALS = 3
 
@@ -81,7 +82,7 @@ class Concurrency:
 
     def _adjust(self, throughput: float, latency: float) -> None:
         before, self._before = self._before, None
-        if latency < 1.4 * self._least_latency:
+        if latency < max(1.4 * self._least_latency, _HARMLESS_LATENCY):
             # The round began with fewer in flight, so its own count understates what this limit gives.
             factor, throughput = self._growth, max(throughput, self.limit / latency)
         elif before is None:
