@@ -67,8 +67,6 @@ def nightmill() -> None:
 
 
 def main() -> None:
-    # A window of rows is many short-lived objects, and few cycles: the default collects far too often.
-    gc.set_threshold(50_000, 20, 100)
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):

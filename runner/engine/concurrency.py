@@ -23,7 +23,7 @@ class Concurrency:
         # Spreads out a rise, so that a refusal comes back before many more have been sent.
         self.ramp = Pace("warming up", _FIRST_RATE, slack=0.005)
         self._adapts = True
-        self._growth = 4.0
+        self._growth = 8.0
         self._safe_rate, self._round_rate = _FIRST_RATE, math.inf
         self._least_latency = math.inf
         self._before: tuple[int, float] | None = None  # limit and throughput before the change on trial
@@ -71,7 +71,8 @@ class Concurrency:
         if self._fresh >= enough and now - self._began > _SHORTEST_ROUND:
             latency = self._fresh_latency / self._fresh
             self._least_latency = min(self._least_latency, latency)
-            if self.held_back:
+            # A rise that let in all that was waiting still has to prove itself, if it made a queue.
+            if self.held_back or (self._before and self._is_queueing(latency)):
                 self._adjust(self._answers / (now - self._began), latency)
             self._round_rate = 2 * self.limit / latency if self._growth > 2 else math.inf
             self._begin_round(now)
@@ -80,9 +81,12 @@ class Concurrency:
     def _mean_latency(self) -> float:
         return self._all_latency / self._answers if self._answers else 0.0
 
+    def _is_queueing(self, latency: float) -> bool:
+        return latency >= max(1.4 * self._least_latency, _HARMLESS_LATENCY)
+
     def _adjust(self, throughput: float, latency: float) -> None:
         before, self._before = self._before, None
-        if latency < max(1.4 * self._least_latency, _HARMLESS_LATENCY):
+        if not self._is_queueing(latency):
             # The round began with fewer in flight, so its own count understates what this limit gives.
             factor, throughput = self._growth, max(throughput, self.limit / latency)
         elif before is None:

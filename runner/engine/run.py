@@ -1,6 +1,7 @@
 """One attempt at a run: set up the store, the pool and the backend, pass over the rows, and wind down."""
 
 import asyncio
+import gc
 import importlib
 import itertools
 import logging
@@ -31,6 +32,8 @@ from .scheduler import Scheduler
 from .timeline import Timeline
 
 _TICK_SECONDS = 0.5
+# A window of rows is many short-lived objects with few cycles, and the default collects far too often.
+_COLLECTOR_THRESHOLDS = (50_000, 20, 100)
 _GRACE_SECONDS, _GRACE_WHEN_INTERRUPTED = 30.0, 2.0
 
 
@@ -115,6 +118,9 @@ class Run:
                 spec.server,
             )
         async with AsyncExitStack() as stack:
+            if 0 < gc.get_threshold()[0] < _COLLECTOR_THRESHOLDS[0]:
+                stack.callback(gc.set_threshold, *gc.get_threshold())
+                gc.set_threshold(*_COLLECTOR_THRESHOLDS)
             store = await stack.enter_async_context(Store(Path(options.cache)))
             self._budget = Budget(options.budget, self._job.prices, self._folder.ledger)
             stack.callback(self._budget.close)
