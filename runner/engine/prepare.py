@@ -24,11 +24,12 @@ _STAGING_PREFIX = ".staging-"
 
 def stage(job: Job, source: Source, folder: Path, sheet: str | None) -> StagedInput:
     """Copy and check the whole input, and note it in the job's spec."""
-    check, variants = job.declaration.check_row, job.variants
+    check = job.declaration.check_row
 
     def check_row(row: Row) -> None:
-        for variant in variants if check else ():
-            check(row, variant.settings)  # type: ignore[misc]
+        assert check
+        for variant in job.variants:
+            check(row, variant.settings)
 
     columns = Columns(job.needs, job.declaration.optional, job.spec.columns)
     staged = stage_input(source, folder, columns, check_row=check_row if check else None, sheet=sheet)

@@ -96,7 +96,7 @@ class LiveSender:
     @property
     def limited_by(self) -> str:
         if self._budget.waiting:
-            return "--budget"
+            return "--budget, which reserves each request's worst case; max_completion_tokens lowers that"
         return next((route.gate.limited_by for route in self._routes.values() if route.gate.limited_by), "")
 
     def halt(self) -> None:
