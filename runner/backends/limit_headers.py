@@ -14,11 +14,10 @@ _WAIT_IN_MESSAGE = re.compile(r"try again in ((?:\d+(?:\.\d+)?(?:ms|h|m|s))+)")
 
 
 class Allowance(NamedTuple):
-    """A limit a minute, what was left of it, and the seconds until it is whole again."""
+    """A limit a minute, and what was left of it."""
 
     limit: float
     remaining: float | None = None
-    reset: float | None = None
 
 
 def duration(text: str) -> float:
@@ -40,9 +39,7 @@ def allowance(headers: Mapping[str, str], kind: str) -> Allowance | None:
         limit = _number(headers.get(f"x-ratelimit-limit-{name}"))
         if limit and (tightest is None or limit < tightest.limit):
             remaining = _number(headers.get(f"x-ratelimit-remaining-{name}"))
-            tightest = Allowance(
-                limit, remaining, duration(headers.get(f"x-ratelimit-reset-{name}", "")) or None
-            )
+            tightest = Allowance(limit, remaining)
     return tightest
 
 

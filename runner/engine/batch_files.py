@@ -2,6 +2,7 @@
 
 import secrets
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -29,10 +30,14 @@ class BatchRecord(msgspec.Struct):
 
 
 class BatchShelf:
-    """The folder of a run's batches: TOKEN.json for each, and TOKEN.jsonl until it is collected."""
+    """The folder of a run's batches: TOKEN.json for each, and TOKEN.jsonl until it is collected.
 
-    def __init__(self, folder: Path, budget: Budget) -> None:
+    While a batch is out, the store's folder has a link to its requests, which other runs can see.
+    """
+
+    def __init__(self, folder: Path, store: Path, budget: Budget) -> None:
         self.folder = folder
+        self._links = store / "batches"
         self._budget = budget
         saved = (msgspec.json.decode(path.read_bytes(), type=BatchRecord) for path in folder.glob("*.json"))
         self._records = {record.token: record for record in saved}
@@ -50,9 +55,24 @@ class BatchShelf:
     def save(self, record: BatchRecord) -> None:
         write_json(self.folder / f"{record.token}.json", record)
         self._records[record.token] = record
+        link = self._links / record.token
+        link.unlink(missing_ok=True)
         if record.cost is not None:
             self.requests_of(record).unlink()
+        elif record.file_id:
+            self._links.mkdir(exist_ok=True)
+            link.symlink_to(self.requests_of(record).resolve())
         self._account()
+
+    def out_for_other_runs(self) -> dict[str, Path]:
+        """The requests that other runs on this store have in batches, each with that run's folder."""
+        out: dict[str, Path] = {}
+        for link in self._links.glob("*"):
+            if link.name not in self._records:
+                with suppress(FileNotFoundError), link.open("rb") as lines:
+                    requests = (msgspec.json.decode(line)["custom_id"].partition(".")[0] for line in lines)
+                    out |= dict.fromkeys(requests, link.resolve().parents[2])
+        return out
 
     def _account(self) -> None:
         self._budget.batches_spent = sum(record.cost or 0.0 for record in self._records.values())

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -52,6 +53,7 @@ class Calls:
         self.prices = prices
         self.progress = progress
         self.open = 0
+        self.out_in_batches: dict[str, Path] = {}
         self.deferred_computes = self.stored_replies = self.stored_output_tokens = 0
         self.stopped: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._store = store
@@ -128,6 +130,11 @@ class Calls:
     async def _buy(self, request: Request) -> tuple[Reply, bool]:
         if "." in request.key and (orphan := await self._orphans.adopt(request.key)):
             return self._read(_decode_reply, await self._store.get(orphan) or b"", orphan), False
+        if self.out_in_batches and (other := self.out_in_batches.get(request.key.partition(".")[0])):
+            raise RunStopped(
+                f"The run in {other} has these requests out in a batch, so they would be paid for twice. "
+                "Resume that run first, to collect its answers."
+            )
         return await self.sender.send(request, self.keep), True
 
     async def _compute(

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from pathlib import Path
 
 from ..backends.address import address_for
 from ..backends.batch_api import BatchApi
@@ -45,7 +46,8 @@ class Remote:
         self.sender = LiveSender(
             self._server, options, parameters, budget, calls.progress, log, retrying_failures=retrying
         )
-        shelf = BatchShelf(folder.batches, budget)
+        shelf = BatchShelf(folder.batches, Path(options.cache), budget)
+        calls.out_in_batches = shelf.out_for_other_runs()
         self._collector = BatchCollector(shelf, budget)
         api = BatchApi(self._server.replicas[0].endpoint)
         self._desk = BatchDesk(api, shelf, self._collector, calls, options, log)

@@ -34,12 +34,7 @@ class Owners:
     """The rows of one input, at 20 bytes each."""
 
     def __init__(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        self._in_order = array("Q")
-        self.total_bytes = 0
-        for row in rows:
-            encoded = _encode(row)
-            self.total_bytes += len(encoded)
-            self._in_order.append(_fingerprint(encoded))
+        self._in_order = array("Q", (_fingerprint(_encode(row)) for row in rows))
         # Sorted in 256 ranges, since a list of all the numbers would take five times the memory.
         ranges = [array("Q") for _ in range(256)]
         for fingerprint in self._in_order:

@@ -99,3 +99,18 @@ def test_the_budget_holds_for_batches(server):
     assert len(server.batches.ran) == 19
     run(server, 100, budget=5, **flags)
     assert metrics()["spent"] == pytest.approx(0.5)
+
+
+def test_another_run_does_not_pay_for_what_is_out_in_a_batch(server, spawn, cli):
+    server.batches.held = True
+    process = spawn(*prompts_run(10, *server.flags, "--batch"))
+    wait_until(lambda: server.batches.made)
+    process.terminate()
+    process.wait()
+    longer = prompts_run(11, *server.flags, "--batch", "--out", "longer")
+    stopped = cli(*longer)
+    assert stopped.returncode == 3
+    assert "out has these requests out in a batch" in stopped.stderr
+    server.batches.held = False
+    assert cli("resume", "out").returncode == cli(*longer).returncode == 0
+    assert sizes(server) == [10, 1]
