@@ -10,6 +10,7 @@ import msgspec
 
 from ..backends.local import LocalModels
 from ..backends.reply import Reply
+from ..store.draws import Owners
 from ..store.store import Store
 from ..tables.sources import Source
 from .calls import Calls
@@ -17,7 +18,7 @@ from .prepare import stage
 from .progress import Progress
 from .request import Deferred, Keep, Request
 from .resolve import Job
-from .run import owners_of, row_count
+from .run import row_count
 from .scheduler import Scheduler
 
 _PROMPTS_SHOWN = 3
@@ -98,7 +99,7 @@ async def make_plan(job: Job, source: Source, sheet: str | None) -> Plan:
         cache = Path(options.cache)
         async with Store(cache if cache.exists() else Path(scratch, "store")) as store:
             server = job.spec.server or LocalModels()
-            calls = Calls(store, owners_of(staged), server, None, job.prices, progress)
+            calls = Calls(store, Owners(staged.rows()), server, None, job.prices, progress)
             calls.sender = counter
             try:
                 await Scheduler(job, staged, calls, lambda *_: None, log).run()

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import importlib
-import itertools
 import logging
 import time
 from collections.abc import Sequence
@@ -46,10 +45,6 @@ class _LocalSender:
         reply = await self._models.chat(self._pool, request.body, request.key, request.row)
         await keep(request.key, request.body["model"], reply)
         return reply
-
-
-def owners_of(staged: StagedInput) -> Owners:
-    return Owners(itertools.chain.from_iterable(staged.chunks()))
 
 
 def row_count(job: Job, staged: StagedInput) -> int:
@@ -125,7 +120,7 @@ class Run:
             self._budget = Budget(options.budget, self._job.prices, self._folder.ledger)
             stack.callback(self._budget.close)
             stack.push_async_callback(self._pool.close)
-            owners = await asyncio.to_thread(owners_of, self._staged)
+            owners = await asyncio.to_thread(Owners, self._staged.rows())
             local = LocalModels()
             calls = Calls(store, owners, spec.server or local, self._pool, self._job.prices, self._progress)
             if spec.server:

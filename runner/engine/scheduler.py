@@ -67,9 +67,8 @@ class Scheduler:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _items(self) -> Iterator[tuple[int, int, Row]]:
-        rows = itertools.chain.from_iterable(self._staged.chunks())
         count = len(self._job.variants)
-        for index, row in enumerate(itertools.islice(rows, self._job.spec.options.limit)):
+        for index, row in enumerate(itertools.islice(self._staged.rows(), self._job.spec.options.limit)):
             for variant in range(count):
                 yield index, variant, row if count == 1 else dict(row)
 

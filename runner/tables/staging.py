@@ -6,7 +6,7 @@ lines of JSON, which are the rows' line numbers and their cells by column.
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, repeat
+from itertools import accumulate, chain, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +60,9 @@ class StagedInput:
     def chunks(self) -> Iterator[list[Row]]:
         """The rows as the job sees them."""
         return (self._rows(self.chunk(number)) for number in range(len(self.chunk_starts)))
+
+    def rows(self) -> Iterator[Row]:
+        return chain.from_iterable(self.chunks())
 
     def chunk(self, number: int) -> Chunk:
         """One chunk's cells as Python values, under the file's headers."""
