@@ -16,7 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 MODEL = "google/flan-t5-base"
-TRIPLES, BATCH, EXEMPLARS = 200, 32, 1000
+SIZES, BATCH, EXEMPLARS = (100, 1000), 32, 1000
 
 
 def transformers_loop(folder: str, precision: str, prompts_file: str) -> None:
@@ -69,22 +69,27 @@ def made_up_triples(count: int) -> list[dict[str, object]]:
 
 
 def against_transformers(folder: Path) -> None:
+    for count in SIZES:
+        one_size(folder, count)
+
+
+def one_size(folder: Path, count: int) -> None:
     from nightmill import choose_precision, read_results, weights_folder
     from nightmill.checker.prompts import zero_shot
     from nightmill.checker.rules import load_rules
     from nightmill.checker.wording import make_triple
 
-    rules, triples, weights = load_rules(), made_up_triples(TRIPLES), weights_folder(MODEL)
-    ours = run_check(folder, "local", triples, "--model", MODEL, "--set", "method=zero-shot")
+    rules, triples, weights = load_rules(), made_up_triples(count), weights_folder(MODEL)
+    ours = run_check(folder, f"local-{count}", triples, "--model", MODEL, "--set", "method=zero-shot")
     asked, odds = {}, {}
-    for row in read_results(folder / "local").iter_rows(named=True):
+    for row in read_results(folder / f"local-{count}").iter_rows(named=True):
         for number, design in rules.designs.items():
             prompt = zero_shot(design, make_triple(rules, row["head"], row["relation"], row["tail"]))
             asked[prompt], odds[prompt] = design.answers, json.loads(row["answers"])[f"design {number}"]
     (folder / "prompts.json").write_text(json.dumps(asked))
-    print(f"check on local, {choose_precision()}: {len(asked)} prompts in {ours:.1f} s")
-    # float32 is what transformers loads unless told.
-    for precision in dict.fromkeys(["float32", choose_precision()]):
+    print(f"check on local: {len(asked)} prompts in {ours:.1f} s")
+    # float32 is what transformers loads unless told. It would take minutes at the larger size.
+    for precision in dict.fromkeys(["float32"] * (count == SIZES[0]) + [choose_precision()]):
         theirs, output = timed(sys.executable, __file__, weights, precision, folder / "prompts.json")
         gaps = [abs(value - odds[prompt]) for prompt, value in json.loads(output).items()]
         gap = sum(gaps) / len(gaps)
@@ -132,7 +137,7 @@ def metrics(folder: Path) -> None:
     from nightmill.checker.metrics import check_metrics
 
     for count in (100_000, 1_000_000):
-        table = read_results(folder / "local").sample(count, with_replacement=True, seed=0)
+        table = read_results(folder / f"local-{SIZES[0]}").sample(count, with_replacement=True, seed=0)
         start = time.perf_counter()
         assert check_metrics(table.lazy(), None)["labelled"] == count
         print(f"metrics with bootstrap intervals: {count} triples in {time.perf_counter() - start:.2f} s")

@@ -24,10 +24,10 @@ from nightmill.cosmo.evaluation import socialiqa_rows
 from nightmill.cosmo.hub import load_quietly
 from nightmill.cosmo.mixture import MAX_TAIL_TOKENS
 from nightmill.cosmo.recipe import Recipe
-from nightmill.cosmo.tokens import pad
 from nightmill.cosmo.training import train
 from nightmill.cosmo.triples import Group, load_groups
 from nightmill.cosmo.weights import locate
+from nightmill.t5.tokens import pad
 
 INPUTS = 96
 BATCH_SIZES = (16, 96)  # each side is timed at both, and keeps its better one

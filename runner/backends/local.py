@@ -9,7 +9,7 @@ import msgspec
 from ..errors import UsageError
 from ..pool.model import Model
 from ..pool.pool import Pool
-from ..pool.weights import choose_precision, weights_identity
+from ..pool.weights import choose_precision, integers_suit, weights_identity
 from ..store.keys import digest
 from .reply import Reply
 
@@ -43,11 +43,12 @@ class LocalModels:
         if name not in self._models:
             async with self._finding:
                 if name not in self._models:
-                    precision = choose_precision()
+                    precision, integers = choose_precision(), integers_suit()
+                    weights = await asyncio.to_thread(weights_identity, name)
                     self._models[name] = Model(
                         f"{__package__}.local_model:load",
-                        options={"name": name, "precision": precision},
-                        identity=f"{await asyncio.to_thread(weights_identity, name)} {precision}",
+                        options={"name": name, "precision": precision, "integers": integers},
+                        identity=f"{weights} {precision}{' int8' if integers else ''}",
                     )
         return self._models[name].source
 

@@ -3,17 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-import transformers
-from jinja2 import TemplateError
 from torch import Tensor
 
 from ..errors import RowError, UsageError
 from ..pool.weights import weights_folder
-from .local_steps import CausalSteps, Seq2SeqSteps
-from .local_t5 import T5FirstToken
+from ..t5.network import is_plain_t5
+from .local_t5 import T5Network
 
 # T5's positions are relative and set no limit; Flan-T5 was trained on prompts up to this long.
 RELATIVE_POSITION_LIMIT = 2048
@@ -46,20 +44,37 @@ class Draft:
     finish_reason: str | None = None
 
 
+class Steps(Protocol):
+    def logits(self) -> Tensor:
+        """Of each row's next token, in float32."""
+
+    def advance(self, rows: Tensor, tokens: Tensor) -> None:
+        """Go on with `rows` alone, each followed by its token."""
+
+
+class Network(Protocol):
+    seq2seq: bool
+    limit: int | None
+    device: torch.device
+    ends: set[Any]
+
+    def tokenize(self, turns: list[dict[str, str]]) -> list[int]: ...
+
+    def text(self, tokens: list[int], *, special: bool) -> str: ...
+
+    def steps(self, prompts: list[list[int]], most_tokens: int) -> Steps: ...
+
+
 class LocalModel:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model, self.tokenizer = model, tokenizer
-        self.seq2seq: bool = model.config.is_encoder_decoder
-        self.limit: int = getattr(model.config, "max_position_embeddings", RELATIVE_POSITION_LIMIT)
-        self.first_token = T5FirstToken(model) if model.config.model_type == "t5" else None
-        ends = model.generation_config.eos_token_id
-        self.ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
-        self.token_text = cache(lambda token: tokenizer.decode([token]))
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.limit = network.limit or RELATIVE_POSITION_LIMIT
+        self.token_text = cache(lambda token: network.text([token], special=True))
 
     def __call__(self, batch: list[list[Any]], **parameters: Any) -> list[dict[str, Any]]:
         decoding = Decoding(**parameters)
         drafts = [self._start(messages, seed, decoding) for messages, seed in batch]
-        for group in _passes(drafts, PASS_TOKENS[self.model.device.type]):
+        for group in _passes(drafts, PASS_TOKENS[self.network.device.type]):
             self._write(group, decoding)
         return [
             {
@@ -73,8 +88,8 @@ class LocalModel:
         ]
 
     def _start(self, messages: list[dict[str, Any]], seed: int, decoding: Decoding) -> Draft:
-        prompt = self._tokenize(messages)
-        room = self.limit if self.seq2seq else self.limit - len(prompt)
+        prompt = self.network.tokenize([_plain_turn(message) for message in messages])
+        room = self.limit if self.network.seq2seq else self.limit - len(prompt)
         if len(prompt) > self.limit or room < 1:
             raise RowError(f"The prompt has {len(prompt)} tokens, too long for this model's {self.limit}.")
         if not prompt:
@@ -82,37 +97,16 @@ class LocalModel:
         generator = torch.Generator().manual_seed(seed % 2**63)
         return Draft(prompt, generator, min(room, decoding.max_completion_tokens))
 
-    def _tokenize(self, messages: list[dict[str, Any]]) -> list[int]:
-        turns = [_plain_turn(message) for message in messages]
-        if self.tokenizer.chat_template is None:
-            return list(self.tokenizer.encode("\n\n".join(turn["content"] for turn in turns)))
-        try:
-            return list(self.tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"])
-        except TemplateError as error:
-            raise RowError(f"The model's chat template refuses these messages: {error}") from error
-
     def _write(self, drafts: list[Draft], decoding: Decoding) -> None:
-        ids, mask = self._pad([draft.prompt for draft in drafts])
-        if self.first_token and decoding.max_completion_tokens == 1:
-            self._extend(drafts, self.first_token(ids, mask), decoding)
-            return
-        steps = (Seq2SeqSteps if self.seq2seq else CausalSteps)(self.model, ids, mask)
+        steps = self.network.steps([draft.prompt for draft in drafts], decoding.max_completion_tokens)
         while True:
             self._extend(drafts, steps.logits(), decoding)
             rows = [row for row, draft in enumerate(drafts) if draft.finish_reason is None]
             if not rows:
                 return
             drafts = [drafts[row] for row in rows]
-            steps.advance(ids.new_tensor(rows), ids.new_tensor([draft.tokens[-1] for draft in drafts]))
-
-    def _pad(self, prompts: list[list[int]]) -> tuple[Tensor, Tensor]:
-        ids = torch.nn.utils.rnn.pad_sequence(
-            [torch.tensor(prompt) for prompt in prompts],
-            batch_first=True,
-            padding_value=-1,
-            padding_side="right" if self.seq2seq else "left",
-        ).to(self.model.device)
-        return ids.clamp(min=0), ids >= 0
+            going = torch.tensor([rows, [draft.tokens[-1] for draft in drafts]], device=self.network.device)
+            steps.advance(*going)
 
     def _extend(self, drafts: list[Draft], logits: Tensor, decoding: Decoding) -> None:
         """Add one token to each draft, and finish those that end with it."""
@@ -123,12 +117,12 @@ class LocalModel:
         stops = [decoding.stop] if isinstance(decoding.stop, str) else decoding.stop
         for draft, token in zip(drafts, tokens.tolist(), strict=True):
             draft.tokens.append(token)
-            if token in self.ends:
+            if token in self.network.ends:
                 draft.finish_reason = "stop"
             elif len(draft.tokens) >= draft.room:
                 draft.finish_reason = "length"
             if stops or draft.finish_reason:
-                draft.text = self.tokenizer.decode(draft.tokens, skip_special_tokens=True)
+                draft.text = self.network.text(draft.tokens, special=False)
             if cuts := [draft.text.index(stop) for stop in stops if stop and stop in draft.text]:
                 draft.text, draft.finish_reason = draft.text[: min(cuts)], "stop"
 
@@ -176,22 +170,14 @@ def _choose(logits: Tensor, drafts: list[Draft], decoding: Decoding) -> Tensor:
     return torch.cat(draws).to(logits.device)
 
 
-def load(device: str, name: str, precision: str) -> LocalModel:
+def load(device: str, name: str, precision: str, integers: bool = False) -> LocalModel:
     """The pool's loader. Batch items are `[messages, seed]`."""
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     folder = weights_folder(name)
     try:
-        config = transformers.AutoConfig.from_pretrained(folder)
-        kind = (
-            transformers.AutoModelForSeq2SeqLM
-            if config.is_encoder_decoder
-            else transformers.AutoModelForCausalLM
-        )
-        if config.model_type == "t5" and config.dense_act_fn == "gelu_new":
-            config.dense_act_fn = "gelu_pytorch_tanh"  # the same function in one kernel instead of eight
-        model: Any = kind.from_pretrained(folder, config=config, dtype=getattr(torch, precision))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        if is_plain_t5(folder):
+            return LocalModel(T5Network(folder, device, precision, integers=integers))
+        from .local_hub import HubNetwork  # importing transformers takes seconds
+
+        return LocalModel(HubNetwork(folder, device, precision))
     except (OSError, ValueError) as error:
         raise UsageError(f"{name} cannot be loaded as a language model: {error}") from error
-    return LocalModel(model.to(device).eval(), tokenizer)

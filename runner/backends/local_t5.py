@@ -1,86 +1,63 @@
-"""The first output token of a T5 model, which is all that a yes-or-no score needs.
+"""A T5 model as the `local` backend's network, without transformers."""
 
-Three savings over `model(...)`: padding never reaches a linear layer; a decoder that has one position
-attends to itself with weight 1; and its single query is carried into the encoder's space, so that keys
-and values are not projected for every prompt position.
-"""
-
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+
+from ..t5.first_token import first_states
+from ..t5.integers import use_integers
+from ..t5.network import T5, load_tokenizer
+from ..t5.steps import T5Steps
 
 
-class T5FirstToken:
-    """Works on the model's own weights. Sums, norms and the output layer are in float32."""
+class T5Network:
+    """The residual stream and the output layer stay in float32, as scores are small differences of logits."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.config = model.config
-        self.dtype = model.shared.weight.dtype
-        self.output_weight = model.lm_head.weight.float()
+    seq2seq = True
+    limit: int | None = None
 
-    def __call__(self, ids: Tensor, mask: Tensor) -> Tensor:
-        """Logits for right-padded prompts, one row each."""
-        padding = torch.where(mask, 0.0, -torch.inf)[:, None, :]
-        state = self._decode(self._encode(ids, mask, padding), padding)
-        if self.config.scale_decoder_outputs:
-            state = state * self.config.d_model**-0.5
-        return functional.linear(state, self.output_weight)
+    def __init__(self, folder: Path, device: str, precision: str, *, integers: bool) -> None:
+        self.model = T5(folder).requires_grad_(False)
+        self.tokenizer = load_tokenizer(folder)
+        self.device = torch.device(device)
+        self.ends = {self.model.end}
+        self._mixed = precision == "bfloat16"
+        if integers and self.device.type == "cpu":
+            use_integers(self.model)
+        for module in self.model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.to(getattr(torch, precision))
+        self.model.to(device)
 
-    def _encode(self, ids: Tensor, mask: Tensor, padding: Tensor) -> Tensor:
-        encoder = self.model.encoder
-        length = ids.shape[1]
-        bias = encoder.block[0].layer[0].SelfAttention.compute_bias(length, length).float() + padding[:, None]
-        # Each padded place borrows an earlier token's row; `padding` keeps it out of every sum.
-        spread = (mask.flatten().cumsum(0) - 1).view_as(mask)
-        state = encoder.embed_tokens(ids[mask]).float()
-        for block in encoder.block:
-            attending, feeding = block.layer
-            attention = attending.SelfAttention
-            normed = self._norm(state, attending.layer_norm).to(self.dtype)
-            query, key, value = (
-                self._heads(project(normed).float()[spread]).transpose(1, 2)
-                for project in (attention.q, attention.k, attention.v)
-            )
-            mixed = functional.scaled_dot_product_attention(query, key, value, bias, scale=1.0)
-            state += attention.o(mixed.transpose(1, 2)[mask].flatten(1).to(self.dtype))
-            state += self._feed_forward(state, feeding)
-        return self._norm(state, encoder.final_layer_norm)[spread]
+    def tokenize(self, turns: list[dict[str, str]]) -> list[int]:
+        return list(self.tokenizer.encode("\n\n".join(turn["content"] for turn in turns)).ids)
 
-    def _decode(self, encoded: Tensor, padding: Tensor) -> Tensor:
-        decoder = self.model.decoder
-        state = (
-            decoder.embed_tokens.weight[self.config.decoder_start_token_id].float().repeat(len(encoded), 1)
-        )
-        for block in decoder.block:
-            own, crossing, feeding = block.layer
-            state += own.SelfAttention.o(
-                own.SelfAttention.v(self._norm(state, own.layer_norm).to(self.dtype))
-            )
-            state += self._cross_attend(state, crossing, encoded, padding)
-            state += self._feed_forward(state, feeding)
-        return self._norm(state, decoder.final_layer_norm)
+    def text(self, tokens: list[int], *, special: bool) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=not special))
 
-    def _cross_attend(self, state: Tensor, layer: Any, encoded: Tensor, padding: Tensor) -> Tensor:
-        attention = layer.EncDecAttention
-        by_head = (self.config.num_heads, self.config.d_kv, -1)
-        query = self._heads(attention.q(self._norm(state, layer.layer_norm).to(self.dtype)))
-        probe = torch.einsum("bhk,hkd->bhd", query, attention.k.weight.view(by_head)).float()
-        weights = (probe @ encoded.transpose(1, 2) + padding).softmax(-1)
-        mixed = torch.einsum(
-            "bhd,hkd->bhk", (weights @ encoded).to(self.dtype), attention.v.weight.view(by_head)
-        )
-        result: Tensor = attention.o(mixed.flatten(1))
-        return result
+    def steps(self, prompts: list[list[int]], most_tokens: int) -> "_Steps":
+        return _Steps(self, prompts, most_tokens)
 
-    def _feed_forward(self, state: Tensor, layer: Any) -> Tensor:
-        result: Tensor = layer.DenseReluDense(self._norm(state, layer.layer_norm).to(self.dtype))
-        return result
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed)
 
-    def _norm(self, state: Tensor, norm: Any) -> Tensor:
-        return functional.rms_norm(state, state.shape[-1:], norm.weight.float(), norm.variance_epsilon)
 
-    def _heads(self, projected: Tensor) -> Tensor:
-        return projected.view(*projected.shape[:-1], self.config.num_heads, self.config.d_kv)
+class _Steps:
+    def __init__(self, network: T5Network, prompts: list[list[int]], most_tokens: int) -> None:
+        self._model, self._autocast = network.model, network.autocast
+        with self._autocast():
+            if most_tokens == 1:
+                self._states = first_states(self._model, self._model.encoder_states(prompts))
+                return
+            rows = torch.arange(len(prompts), device=network.device)
+            self._steps = T5Steps(self._model, self._model.encode(prompts), rows)
+            self._states = self._steps.step(self._model.shared(torch.full_like(rows, self._model.start)))
+
+    def logits(self) -> Tensor:
+        return self._model.project(self._states, self._model.output_embeddings)
+
+    def advance(self, rows: Tensor, tokens: Tensor) -> None:
+        with self._autocast():
+            self._steps.keep(rows)
+            self._states = self._steps.step(self._model.shared(tokens))

@@ -1,17 +1,16 @@
 """CosMo: a sequence-to-sequence model whose output depends on a discrete latent."""
 
-import json
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from .. import weights_folder
+from ..t5.network import is_plain_t5, load_tokenizer
+from ..t5.tokens import Tails
 from . import adapter
 from .relations import source_text
-from .t5 import T5
-from .tokens import Tails
+from .t5 import LatentT5
 
 MAX_SOURCE_TOKENS = 128
 MAX_TAIL_TOKENS = 24
@@ -19,11 +18,10 @@ UNLISTED_LOGPROB = -15.0  # for a token that the model cannot write, when someon
 
 
 def load_base(base: str) -> tuple[Any, Any]:
-    """A hub model's network and tokenizer. The original T5 has a faster implementation of its own."""
+    """A hub model's network and tokenizer. T5 has a faster implementation of its own."""
     folder = weights_folder(base)
-    config = json.loads((folder / "config.json").read_text())
-    if config["model_type"] == "t5" and config.get("feed_forward_proj", "relu") == "relu":
-        return T5(folder, config), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if is_plain_t5(folder):
+        return LatentT5(folder), load_tokenizer(folder)
     from .seq2seq import HubTokenizer, Seq2Seq  # importing transformers takes seconds
 
     return Seq2Seq(folder), HubTokenizer(folder)

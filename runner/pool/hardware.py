@@ -22,6 +22,11 @@ def usable_cores() -> int:
     return cores
 
 
+def processor_has(feature: str) -> bool:
+    features = Path("/proc/cpuinfo")
+    return features.exists() and feature in features.read_text().split()
+
+
 @cache
 def gpus() -> tuple[str, ...]:
     """The values for CUDA_VISIBLE_DEVICES that each pick one card."""

@@ -14,6 +14,8 @@ from .host import Result, Task
 
 # More processes than this mostly add copies of the model; further cores become threads.
 _MOST_CPU_WORKERS = 4
+# glibc would hand each large tensor back to the kernel, and pay a page fault for every 4 kB of the next.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 class ProcessWorker:
@@ -52,6 +54,7 @@ class ProcessWorker:
 
     def _spawn(self, descriptor: int) -> subprocess.Popen[bytes]:
         environment = {
+            **_KEEP_FREED_MEMORY,
             **os.environ,
             "PYTHONPATH": os.pathsep.join(path or str(Path.cwd()) for path in sys.path),
             "OMP_NUM_THREADS": str(self._threads),

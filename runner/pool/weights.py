@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from ..errors import UsageError
-from .hardware import gpus
+from .hardware import gpus, processor_has
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tokenizer"]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -69,6 +69,9 @@ def choose_precision() -> str:
         if chosen not in _PRECISIONS:
             raise UsageError(f"NIGHTMILL_PRECISION must be bfloat16 or float32, not {chosen!r}.")
         return chosen
-    processor = Path("/proc/cpuinfo")
-    native = processor.exists() and "avx512_bf16" in processor.read_text()
-    return "bfloat16" if native or gpus() else "float32"
+    return "bfloat16" if processor_has("avx512_bf16") or gpus() else "float32"
+
+
+def integers_suit() -> bool:
+    """Whether 8-bit products are fast here, and the user has not asked for a precision."""
+    return processor_has("avx512_vnni") and not gpus() and not os.environ.get("NIGHTMILL_PRECISION")

@@ -46,11 +46,12 @@ def scores(model, sources, tails):
     return model.logprobs(model.network.encode(sources), tails)
 
 
-def test_our_t5_scores_as_transformers_does(tiny_base):
-    rng, model = random.Random(0), mixture(tiny_base("t5"))
+@pytest.mark.parametrize("kind", ["t5", "gated-t5"])
+def test_our_t5_scores_as_transformers_does(tiny_base, kind):
+    rng, model = random.Random(0), mixture(tiny_base(kind))
     sources, tails = random_sources(rng, 6, longest=150), random_tails(rng, 6)
     ours = scores(model, sources, tails)
-    model.network = Seq2Seq(tiny_base("t5"))
+    model.network = Seq2Seq(tiny_base(kind))
     torch.testing.assert_close(ours, scores(model, sources, tails), atol=1e-3, rtol=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""The shapes that pass between CosMo and the networks under it."""
+"""The shapes that pass between a network and what uses it."""
 
 from dataclasses import dataclass, field
 

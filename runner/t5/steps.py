@@ -1,14 +1,10 @@
 """T5's decoder, one token at a time."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
+from .network import T5
 from .tokens import MASKED, KeysValues, Memory, key_bias
-
-if TYPE_CHECKING:
-    from .t5 import T5
 
 
 class T5Steps:
@@ -18,20 +14,16 @@ class T5Steps:
     or duplicating a row therefore copies no cache, and attention is one small product an input.
     """
 
-    def __init__(
-        self, network: "T5", memory: Memory, inputs: Tensor, latents: Tensor, shortlist: Tensor
-    ) -> None:
-        self.network, self.inputs, self.latents = network, inputs, latents
-        self.output_embeddings = network.embeddings.index_select(0, shortlist).to(memory.states.dtype)
+    def __init__(self, network: T5, memory: Memory, inputs: Tensor) -> None:
+        self.network, self.inputs = network, inputs
         self.source_bias, self.crossing = key_bias(memory.present), memory.keys_values
         self.past: list[KeysValues] = [(keys[:, :, :0], values[:, :, :0]) for keys, values in self.crossing]
         self.own_past = inputs.new_zeros(len(inputs), 0)
 
-    def step(self, tokens: Tensor) -> Tensor:
-        """[row, shortlist]: the logits after one more token a row."""
+    def step(self, states: Tensor) -> Tensor:
+        """Turns the embedding of one more token a row, in place, into the states for `project`."""
         self._seat_rows()
         bias = self._past_bias()
-        states = self.network.shared(tokens) + self.latents
         for depth, block in enumerate(self.network.decoder.block):
             own, cross, dense = block.layer
             attention, normed = own.SelfAttention, own.layer_norm(states)
@@ -46,11 +38,11 @@ class T5Steps:
             mixed = attention.mix(self._by_input(attention.q(normed)), self.crossing[depth], self.source_bias)
             states += attention.o(self._by_row(mixed))
             states += dense.DenseReluDense(dense.layer_norm(states))
-        return self.network.project(states, self.output_embeddings)
+        return states
 
     def keep(self, rows: Tensor) -> None:
         """Go on with these rows only, and forget the inputs that have none left."""
-        self.latents, self.own_past = self.latents[rows], self.own_past[rows]
+        self.own_past = self.own_past[rows]
         alive, self.inputs = torch.unique_consecutive(self.inputs[rows], return_inverse=True)
         if len(alive) < len(self.source_bias):
             self.source_bias = self.source_bias[alive]

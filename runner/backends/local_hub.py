@@ -1,0 +1,88 @@
+"""Any causal or sequence-to-sequence model that transformers knows, as the `local` backend's network."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from jinja2 import TemplateError
+from torch import Tensor
+
+from ..errors import RowError
+
+
+class HubNetwork:
+    def __init__(self, folder: Path, device: str, precision: str) -> None:
+        transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        config = transformers.AutoConfig.from_pretrained(folder)
+        self.seq2seq: bool = config.is_encoder_decoder
+        self.limit: int | None = getattr(config, "max_position_embeddings", None)
+        kind = transformers.AutoModelForSeq2SeqLM if self.seq2seq else transformers.AutoModelForCausalLM
+        model: Any = kind.from_pretrained(folder, config=config, dtype=getattr(torch, precision))
+        self.model, self.device = model.to(device).eval(), torch.device(device)
+        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
+        ends = model.generation_config.eos_token_id
+        self.ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id}
+
+    def tokenize(self, turns: list[dict[str, str]]) -> list[int]:
+        if self.tokenizer.chat_template is None:
+            return list(self.tokenizer.encode("\n\n".join(turn["content"] for turn in turns)))
+        try:
+            return list(self.tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"])
+        except TemplateError as error:
+            raise RowError(f"The model's chat template refuses these messages: {error}") from error
+
+    def text(self, tokens: list[int], *, special: bool) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=not special))
+
+    def steps(self, prompts: list[list[int]], most_tokens: int) -> "CausalSteps":
+        ids = torch.nn.utils.rnn.pad_sequence(
+            [torch.tensor(prompt) for prompt in prompts],
+            batch_first=True,
+            padding_value=-1,
+            padding_side="right" if self.seq2seq else "left",
+        ).to(self.device)
+        return (Seq2SeqSteps if self.seq2seq else CausalSteps)(self.model, ids.clamp(min=0), ids >= 0)
+
+
+class CausalSteps:
+    """Prompts are left-padded, so every row's next token is in the last place."""
+
+    def __init__(self, model: Any, ids: Tensor, mask: Tensor) -> None:
+        self.model, self.ids, self.mask = model, ids, mask.long()
+        self.cache: Any = None
+
+    def logits(self) -> Tensor:
+        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -self.ids.shape[1] :]
+        return self._forward(input_ids=self.ids, position_ids=positions, logits_to_keep=1)
+
+    def advance(self, rows: Tensor, tokens: Tensor) -> None:
+        self._keep(rows, tokens)
+        self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
+
+    def _keep(self, rows: Tensor, tokens: Tensor) -> None:
+        if len(rows) < len(self.mask):
+            self.cache.reorder_cache(rows)
+        self.ids, self.mask = tokens[:, None], self.mask[rows]
+
+    def _forward(self, **inputs: Any) -> Tensor:
+        output = self.model(**inputs, attention_mask=self.mask, cache=self.cache, use_cache=True)
+        self.cache = output.cache
+        logits: Tensor = output.logits[:, -1].float()
+        return logits
+
+
+class Seq2SeqSteps(CausalSteps):
+    """The prompt goes through the encoder once, and the decoder starts from its start token."""
+
+    def __init__(self, model: Any, ids: Tensor, mask: Tensor) -> None:
+        super().__init__(model, torch.full_like(ids[:, :1], model.config.decoder_start_token_id), mask)
+        self.encoded = model.get_encoder()(input_ids=ids, attention_mask=self.mask).last_hidden_state
+
+    def logits(self) -> Tensor:
+        return self._forward(decoder_input_ids=self.ids, encoder_outputs=(self.encoded,))
+
+    def advance(self, rows: Tensor, tokens: Tensor) -> None:
+        self._keep(rows, tokens)
+        self.encoded = self.encoded[rows]
