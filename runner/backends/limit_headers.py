@@ -26,8 +26,10 @@ def duration(text: str) -> float:
 
 
 def _number(text: str | None) -> float | None:
+    if not text:
+        return None
     with suppress(ValueError):
-        if text and math.isfinite(number := float(text)) and number >= 0:
+        if math.isfinite(number := float(text)) and number >= 0:
             return number
     return None
 

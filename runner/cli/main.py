@@ -67,6 +67,7 @@ def nightmill() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(40_000)  # imports make many objects and no garbage
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):

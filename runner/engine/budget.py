@@ -34,6 +34,7 @@ class Budget:
         self._reservations = 0
         self._queue = asyncio.Lock()
         self._settled = asyncio.Event()
+        self._due_save: asyncio.Handle | None = None
         self._save()
 
     @property
@@ -97,13 +98,19 @@ class Budget:
             self._ledger.unconfirmed += reserved
         else:
             self._ledger.spent += cost
-        if reserved or cost:
+        if reserved:
             self._save()
+        elif cost and not self._due_save:  # with no ceiling, once for all replies of this turn of the loop
+            self._due_save = asyncio.get_running_loop().call_soon(self._save)
 
     def close(self) -> None:
+        if self._due_save:
+            self._due_save.cancel()
+            self._save()
         os.close(self._file)
 
     def _save(self) -> None:
+        self._due_save = None
         # In place and of one size: a single write that needs no new disk space.
         os.pwrite(self._file, msgspec.json.encode(self._ledger).ljust(_RECORD_BYTES), 0)
 

@@ -12,12 +12,15 @@ from ..backends.reply import Reply
 from ..errors import RunStopped, UsageError
 from ..pool.model import Model
 from ..pool.pool import Pool
+from ..store.claims import Claims
 from ..store.draws import Orphans, Owners
 from ..store.keys import request_key
 from ..store.store import Store
 from .prices import Prices
 from .progress import Progress
 from .request import Deferred, Request, Sender
+
+_FIRST_CLAIM_WAIT, _LONGEST_CLAIM_WAIT = 0.05, 1.0
 
 
 class _StoredReply(msgspec.Struct, gc=False):
@@ -36,13 +39,14 @@ _decode_result = msgspec.json.Decoder(_StoredResult).decode
 
 
 class Calls:
-    """With no pool, calls to it are deferred. `sender` may be swapped between passes over the rows."""
+    """A plan has no claims and no pool, whose calls are deferred. `sender` may change between passes."""
 
     sender: Sender
 
     def __init__(
         self,
         store: Store,
+        claims: Claims | None,
         owners: Owners,
         server: str | LocalModels,
         pool: Pool | None,
@@ -52,15 +56,16 @@ class Calls:
         self.owners = owners
         self.prices = prices
         self.progress = progress
-        self.open = 0
+        self.open = self.waiting_for_other_runs = 0
         self.out_in_batches: dict[str, Path] = {}
         self.deferred_computes = self.stored_replies = self.stored_output_tokens = 0
         self.stopped: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._store = store
+        self._claims = claims
         self._server = server
         self._pool = pool
-        self._orphans = Orphans(store, owners)
-        self._underway: dict[str, asyncio.Task[Any]] = {}
+        self._orphans = Orphans(store.reader, owners)
+        self._underway: dict[str, tuple[asyncio.Task[None], list[asyncio.Future[Any]]]] = {}
 
     def stop(self, error: Exception) -> None:
         """Said here as well as raised, so that a job's `except` cannot keep a doomed run going."""
@@ -73,13 +78,11 @@ class Calls:
 
     async def reply(self, request: Request) -> tuple[Reply, float | None, bool]:
         """The reply, its price, and whether it was paid for just now."""
-        stored = await self._store.get(request.key)
-        if stored is None:
+        reply, bought = self._stored(_decode_reply, request.key), False
+        if reply is None:
             first = request.key not in self._underway
             reply, bought = await self._once(request.key, lambda: self._buy(request))
             bought &= first
-        else:
-            reply, bought = self._read(_decode_reply, stored, request.key), False
         cost = self.prices.cost(request.body["model"], reply)
         if not bought:
             self.progress.cache_hits += 1
@@ -99,16 +102,14 @@ class Calls:
         self, model: Model, arguments: Sequence[Any], settings: Mapping[str, Any], row: int
     ) -> Any:
         key = request_key(model.source, {"arguments": arguments, "settings": sorted(settings.items())})
-        stored = await self._store.get(key)
-        self.progress.cache_hits += stored is not None or key in self._underway
-        if stored is None:
+        result = self._stored(_decode_result, key)
+        self.progress.cache_hits += result is not None or key in self._underway
+        if result is None:
             result = await self._once(key, lambda: self._compute(key, model, arguments, settings, row))
-        else:
-            result = self._read(_decode_result, stored, key)
         return msgspec.json.decode(result)
 
     async def close(self) -> None:
-        underway = list(self._underway.values())
+        underway = [task for task, _ in self._underway.values()]
         for task in underway:
             task.cancel()
         await asyncio.gather(*underway, return_exceptions=True)
@@ -116,26 +117,60 @@ class Calls:
 
     def _once(self, key: str, make: Callable[[], Coroutine[Any, Any, Any]]) -> asyncio.Future[Any]:
         # A task of its own: a row that is cancelled must not throw away an answer that is being paid for.
-        task = self._underway.get(key)
-        if task is None:
-            task = self._underway[key] = asyncio.create_task(make(), name=key)
-            task.add_done_callback(self._ended)
-        return asyncio.shield(task)
+        loop = asyncio.get_running_loop()
+        if key not in self._underway:
+            self._underway[key] = loop.create_task(self._make_for_all(key, make)), []
+        waiter = loop.create_future()
+        self._underway[key][1].append(waiter)
+        return waiter
 
-    def _ended(self, task: asyncio.Task[Any]) -> None:
-        del self._underway[task.get_name()]
-        if not task.cancelled() and isinstance(error := task.exception(), RunStopped | UsageError):
-            self.stop(error)
+    async def _make_for_all(self, key: str, make: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        waiters = self._underway[key][1]
+        try:
+            result = await make()
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_result(result)
+        except (Exception, Deferred) as error:
+            if isinstance(error, RunStopped | UsageError):
+                self.stop(error)
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_exception(error)
+        finally:
+            del self._underway[key]
+            for waiter in waiters:
+                waiter.cancel()
 
     async def _buy(self, request: Request) -> tuple[Reply, bool]:
-        if "." in request.key and (orphan := await self._orphans.adopt(request.key)):
-            return self._read(_decode_reply, await self._store.get(orphan) or b"", orphan), False
+        if "." in request.key and (orphan := self._orphans.adopt(request.key)):
+            return self._stored(_decode_reply, orphan), False
         if self.out_in_batches and (other := self.out_in_batches.get(request.key.partition(".")[0])):
             raise RunStopped(
                 f"The run in {other} has these requests out in a batch, so they would be paid for twice. "
                 "Resume that run first, to collect its answers."
             )
-        return await self.sender.send(request, self.keep), True
+        if self._claims is None:
+            return await self.sender.send(request, self.keep), True
+        if not self._claims.take(request.key):
+            await self._wait_for_claim(self._claims, request.key)
+        try:
+            await asyncio.sleep(0)  # for a fresh look: another run may have bought it before the claim
+            if reply := self._stored(_decode_reply, request.key):
+                return reply, False
+            return await self.sender.send(request, self.keep), True
+        finally:
+            self._claims.release(request.key)
+
+    async def _wait_for_claim(self, claims: Claims, key: str) -> None:
+        self.waiting_for_other_runs += 1
+        try:
+            seconds = _FIRST_CLAIM_WAIT
+            while not claims.take(key):
+                await asyncio.sleep(seconds)
+                seconds = min(2 * seconds, _LONGEST_CLAIM_WAIT)
+        finally:
+            self.waiting_for_other_runs -= 1
 
     async def _compute(
         self, key: str, model: Model, arguments: Sequence[Any], settings: Mapping[str, Any], row: int
@@ -148,10 +183,14 @@ class Calls:
         self.progress.computed += 1
         return result
 
-    def _read(self, decode: Callable[[bytes], Any], stored: bytes, key: str) -> Any:
+    def _stored(self, decode: Callable[[bytes], Any], key: str) -> Any:
+        """None if there is no answer."""
         try:
-            return decode(stored).value
+            stored = self._store.reader.get(key)
+            return None if stored is None else decode(stored).value
         except msgspec.DecodeError as error:
-            raise RunStopped(
-                f"The stored answer {key} is damaged ({error}). Run `nightmill store verify`."
-            ) from None
+            stop = RunStopped(f"The stored answer {key} is damaged ({error}). Run `nightmill store verify`.")
+        except RunStopped as error:
+            stop = error
+        self.stop(stop)
+        raise stop

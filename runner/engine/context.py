@@ -13,7 +13,7 @@ from ..backends.faults import BadPrompt
 from ..backends.reply import Reply
 from ..errors import Refused, RowError, Truncated, UsageError, unknown_name
 from ..pool.model import Model
-from ..store.draws import shared_draw_key
+from ..store.draws import draw_key, shared_owner
 from .calls import Calls
 from .options import Options
 from .request import Deferred, Request
@@ -30,7 +30,7 @@ _ONE_TOKEN = {"temperature": 0, "max_completion_tokens": 1, "logprobs": True, "t
 _NOT_FOR_ONE_TOKEN = dict.fromkeys(("max_tokens", "stop", "response_format", "top_p"))
 _TICKS_BETWEEN_STEPS = 8
 
-# Inside `once`: its key, and how often each request has been drawn there.
+# Inside `once`: the owner of its draws, and how often each request has been drawn there.
 _shared_draws: ContextVar[tuple[str, dict[str, int]] | None] = ContextVar("shared_draws", default=None)
 
 
@@ -69,15 +69,26 @@ class Tally:
 class Context(Generic[S]):
     """`settings` are the job's, `parameters` the run's request parameters, `model` its model's name."""
 
-    __slots__ = ("_draws", "_row", "_shared", "_tally", "backend", "model", "parameters", "settings")
+    __slots__ = (
+        "_draws",
+        "_owner",
+        "_row",
+        "_shared",
+        "_tally",
+        "backend",
+        "model",
+        "parameters",
+        "settings",
+    )
 
-    def __init__(self, shared: Shared, variant: Variant, row: int, tally: Tally) -> None:
+    def __init__(self, shared: Shared, variant: Variant, row: int, owner: str, tally: Tally) -> None:
         self.settings: S = variant.settings
         self.parameters: Mapping[str, Any] = variant.parameters
         self.model = variant.model
         self.backend = shared.options.backend
         self._shared = shared
         self._row = row
+        self._owner = owner
         self._tally = tally
         self._draws: dict[str, int] = {}
 
@@ -147,7 +158,7 @@ class Context(Generic[S]):
         """The result of `make()`, worked out once for all rows and variants that give this key."""
 
         async def make_for_all() -> T:
-            _shared_draws.set((repr(key), {}))
+            _shared_draws.set((shared_owner(repr(key)), {}))
             return await make()
 
         if key not in self._shared.once:
@@ -192,11 +203,9 @@ class Context(Generic[S]):
             body = {**body, "max_tokens" if "max_tokens" in body else "max_completion_tokens": cap}
 
     def _draw_key(self, request: str) -> str:
-        owner, draws = _shared_draws.get() or ("", self._draws)
+        owner, draws = _shared_draws.get() or (self._owner, self._draws)
         repeat = draws[request] = draws.get(request, -1) + 1
-        if owner:
-            return shared_draw_key(request, owner, repeat)
-        return self._shared.calls.owners.draw_key(request, self._row, repeat)
+        return draw_key(request, owner, repeat)
 
 
 def _messages(prompt: Prompt) -> Sequence[Mapping[str, Any]]:

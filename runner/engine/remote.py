@@ -12,11 +12,15 @@ from ..backends.openai import ChatServer
 from ..backends.vllm import LaunchedVllm
 from .batch_files import BatchCollector, BatchShelf
 from .batches import BatchDesk
+from .blocking import ask_for_time
 from .budget import Budget
 from .calls import Calls
 from .folder import RunFolder
 from .resolve import Job, launch_for
 from .sender import LiveSender
+
+_OVERDUE = 1.5  # times the slowest reply so far
+_SILENT_SECONDS = 0.5
 
 
 class Remote:
@@ -32,6 +36,7 @@ class Remote:
     ) -> None:
         options = job.spec.options
         self._calls = calls
+        self._log = log
         self._connections = Connections(options.request_seconds)
         endpoints = [
             Endpoint(address_for(options.backend, url, options.api_key_env), self._connections)
@@ -60,10 +65,22 @@ class Remote:
     def after_pass(self) -> None:
         self._collector.seal()
 
-    async def wind_down(self, seconds: float) -> None:
-        """Send nothing more, and give the replies that are being paid for some time to arrive."""
+    async def wind_down(self, least_seconds: float) -> None:
+        """Send nothing more, and wait for the replies that are being paid for until they are overdue."""
         self.sender.halt()
+        seconds = max(least_seconds, _OVERDUE * self.sender.slowest_reply)
+        ask_for_time(seconds)
         deadline = time.monotonic() + seconds
+        await self._await_replies(time.monotonic() + _SILENT_SECONDS)
+        if self.sender.on_wire:
+            self._log.info(
+                "Waiting up to %.0f s for replies that are already paid for (%d). Ctrl-C gives them up.",
+                deadline - time.monotonic(),
+                self.sender.on_wire,
+            )
+            await self._await_replies(deadline)
+
+    async def _await_replies(self, deadline: float) -> None:
         while self.sender.on_wire and time.monotonic() < deadline:  # noqa: ASYNC110 - only at the very end
             await asyncio.sleep(0.02)
 

@@ -1,7 +1,6 @@
 """One attempt at a run: set up the store, the pool and the backend, pass over the rows, and wind down."""
 
 import asyncio
-import gc
 import importlib
 import logging
 import time
@@ -15,6 +14,7 @@ from ..errors import RunStopped, UsageError
 from ..pool.pool import Pool, Worker
 from ..pool.processes import process_workers
 from ..pool.ray_workers import ray_workers
+from ..store.claims import claims_on
 from ..store.draws import Owners
 from ..store.store import Store
 from ..tables.parts import PartWriter
@@ -31,8 +31,6 @@ from .scheduler import Scheduler
 from .timeline import Timeline
 
 _TICK_SECONDS = 0.5
-# A window of rows is many short-lived objects with few cycles, and the default collects far too often.
-_COLLECTOR_THRESHOLDS = (50_000, 20, 100)
 _GRACE_SECONDS, _GRACE_WHEN_INTERRUPTED = 30.0, 2.0
 
 
@@ -64,6 +62,7 @@ class Run:
         self._timeline = Timeline(folder.timeline, self._progress)
         self._pool = Pool(self._find_workers, log)
         self._remote: Remote | None = None
+        self._calls: Calls | None = None
         self._parts: PartWriter | None = None
         self._budget: Budget | None = None
 
@@ -113,16 +112,17 @@ class Run:
                 spec.server,
             )
         async with AsyncExitStack() as stack:
-            if 0 < gc.get_threshold()[0] < _COLLECTOR_THRESHOLDS[0]:
-                stack.callback(gc.set_threshold, *gc.get_threshold())
-                gc.set_threshold(*_COLLECTOR_THRESHOLDS)
             store = await stack.enter_async_context(Store(Path(options.cache)))
+            claims = stack.enter_context(claims_on(store.folder))
             self._budget = Budget(options.budget, self._job.prices, self._folder.ledger)
             stack.callback(self._budget.close)
             stack.push_async_callback(self._pool.close)
             owners = await asyncio.to_thread(Owners, self._staged.rows())
             local = LocalModels()
-            calls = Calls(store, owners, spec.server or local, self._pool, self._job.prices, self._progress)
+            calls = Calls(
+                store, claims, owners, spec.server or local, self._pool, self._job.prices, self._progress
+            )
+            self._calls = calls
             if spec.server:
                 # After a finished attempt only its failed rows are sent, and their faults prove no outage.
                 retrying = earlier.get("rows") == self._progress.total
@@ -175,12 +175,15 @@ class Run:
         except Exception as error:
             calls.stop(error)
 
+    def _waiting_for(self) -> str:
+        if self._calls and self._calls.waiting_for_other_runs:
+            return "another run on this store, which is sending the same requests"
+        return "the torch pool" if self._pool.waiting else ""
+
     def _tick(self, *, final: bool = False) -> None:
         progress, sender = self._progress, self._remote.sender if self._remote else None
         progress.in_flight = sender.on_wire if sender else 0
-        progress.limited_by = (sender.limited_by if sender else "") or (
-            "the torch pool" if self._pool.waiting else ""
-        )
+        progress.limited_by = (sender.limited_by if sender else "") or self._waiting_for()
         if self._budget and (
             self._budget.spent or self._job.prices.rates(self._job.variants[0].model, "default", 0)
         ):

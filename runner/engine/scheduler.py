@@ -18,7 +18,7 @@ from .request import Deferred
 from .resolve import Job
 
 _SMALLEST_WINDOW = 1024
-_WINDOW_BYTES = 48 * 2**20
+_WINDOW_BYTES = 24 * 2**20
 _ROWS_A_TICK = 256
 _ROWS_THAT_SHOW_A_BAD_JOB = 20
 _TRACEBACKS_A_CAUSE = 3
@@ -66,18 +66,19 @@ class Scheduler:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _items(self) -> Iterator[tuple[int, int, Row]]:
+    def _items(self) -> Iterator[tuple[int, str, int, Row]]:
         count = len(self._job.variants)
-        for index, row in enumerate(itertools.islice(self._staged.rows(), self._job.spec.options.limit)):
+        rows = itertools.islice(self._staged.rows(), self._job.spec.options.limit)
+        for index, (owner, row) in enumerate(self._calls.owners.name(rows)):
             for variant in range(count):
-                yield index, variant, row if count == 1 else dict(row)
+                yield index, owner, variant, row if count == 1 else dict(row)
 
     async def _feed(self) -> None:
         running, calls, loop = self._running, self._calls, asyncio.get_running_loop()
-        for number, (index, variant, row) in enumerate(self._items()):
+        for number, (index, owner, variant, row) in enumerate(self._items()):
             while running and (len(running) >= self._most_rows or calls.open >= self._most_calls):
                 await self._next_ending()
-            running.add(loop.create_task(self._run_row(number, index, variant, row)))
+            running.add(loop.create_task(self._run_row(number, index, owner, variant, row)))
             if number % _ROWS_A_TICK == _ROWS_A_TICK - 1:
                 await asyncio.sleep(0)
         while running:
@@ -87,12 +88,14 @@ class Scheduler:
         self._row_ended.clear()
         await self._row_ended.wait()
 
-    async def _run_row(self, number: int, index: int, variant: int, row: Row) -> None:
+    async def _run_row(self, number: int, index: int, owner: str, variant: int, row: Row) -> None:
         tally, error = Tally(), None
         outputs: list[dict[str, Any]] = []
         try:
             try:
-                context: Context[Any] = Context(self._shared, self._job.variants[variant], index, tally)
+                context: Context[Any] = Context(
+                    self._shared, self._job.variants[variant], index, owner, tally
+                )
                 outputs = as_outputs(await self._job.function(row, context))
             except (Exception, Deferred, BaseExceptionGroup, SystemExit, asyncio.CancelledError) as raised:
                 error = _first_cause(raised)

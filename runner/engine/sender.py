@@ -91,6 +91,7 @@ class LiveSender:
         self._newest_row = 0
         self._halted = False
         self.on_wire = 0
+        self.slowest_reply = 0.0
         self.latencies: list[float] = []
 
     @property
@@ -205,6 +206,7 @@ class LiveSender:
         route.accepted_any = True
         route.tokens_per_guess += 0.1 * (reply.input_tokens / guess - route.tokens_per_guess)
         route.usual_output += 0.1 * (reply.output_tokens - route.usual_output)
+        self.slowest_reply = max(self.slowest_reply, latency)
         self.latencies.append(latency)
 
     def _open_route(self, model: str) -> _Route:

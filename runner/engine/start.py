@@ -2,9 +2,10 @@
 
 import asyncio
 import errno
+import gc
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,15 @@ from .run_log import run_log
 JobName = str | Path | JobFunction
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# A window of rows is many short-lived objects with few cycles, and the default collects far too often.
+_COLLECTOR_THRESHOLDS = (50_000, 20, 100)
 
 
 async def start(job_name: JobName, source: Source, flags: Mapping[str, Any], watcher: Watcher) -> Progress:
     flags = dict(flags)
     out, sheet, overwrite = (flags.pop(name, None) for name in ("out", "sheet", "overwrite"))
     job = await new_job(read_job(job_name), flags)
-    with ExitStack() as held:
+    with _seldom_collecting(), ExitStack() as held:
         claiming = claim(
             job, _as_source(source), Path(out) if out else None, sheet, overwrite=bool(overwrite)
         )
@@ -44,7 +47,7 @@ async def start(job_name: JobName, source: Source, flags: Mapping[str, Any], wat
 async def resume(path: Path, flags: Mapping[str, Any], watcher: Watcher) -> Progress:
     folder = RunFolder(path)
     folder.read_spec()  # before the lock makes files in a folder that is no run
-    with folder.locked():
+    with _seldom_collecting(), folder.locked():
         job = saved_job(folder.read_spec(), flags)
         try:
             save(job, folder)
@@ -62,6 +65,15 @@ async def _execute(job: Job, folder: RunFolder, watcher: Watcher) -> Progress:
     watcher.begin(folder.path)
     with run_log(folder.log, watcher) as log:
         return await Run(job, folder, watcher, log).execute()
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    with ExitStack() as stack:
+        if 0 < gc.get_threshold()[0] < _COLLECTOR_THRESHOLDS[0]:
+            stack.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(*_COLLECTOR_THRESHOLDS)
+        yield
 
 
 def _as_source(source: Source) -> Source:

@@ -2,12 +2,11 @@
 
 import sqlite3
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import diskcache
-import msgspec
 import psutil
 from diskcache.core import MODE_RAW
 
@@ -37,10 +36,10 @@ class NoPickleDisk(diskcache.Disk):  # type: ignore[misc]
 
 
 class Database(diskcache.Cache):  # type: ignore[misc]
-    """Text keys and JSON values, read and written a group at a time.
+    """Text keys and JSON values, written a group at a time.
 
-    A group is one SQL statement with one result row, because Python's sqlite3 gives up the interpreter lock
-    for every row and then waits milliseconds to win it back from a busy event loop.
+    A group is one SQL statement, because Python's sqlite3 gives up the interpreter lock for each and then
+    waits milliseconds to win it back from a busy event loop.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -64,27 +63,6 @@ class Database(diskcache.Cache):  # type: ignore[misc]
         if found not in (None, FORMAT):
             raise UsageError(f"The store in {folder} has format {found}; this nightmill reads {FORMAT}.")
 
-    def read_many(self, keys: Sequence[str]) -> dict[str, bytes]:
-        lines = self._joined(
-            "SELECT CAST(group_concat(c.key || ' ' || c.value, char(10)) AS BLOB) FROM json_each(?) wanted "
-            f"CROSS JOIN Cache c ON c.key = wanted.value AND c.raw = 1 AND c.mode = {MODE_RAW}",
-            keys,
-        )
-        pairs = (line.partition(b" ") for line in lines)
-        return {key.decode(): value for key, _, value in pairs}
-
-    def draws_of(self, requests: Sequence[str]) -> dict[str, list[str]]:
-        """The keys of all stored draws of each request, in order."""
-        lines = self._joined(
-            "SELECT CAST(group_concat(c.key, char(10)) AS BLOB) FROM json_each(?) wanted "
-            "CROSS JOIN Cache c ON c.key > wanted.value || '.' AND c.key < wanted.value || '/'",
-            requests,
-        )
-        draws: dict[str, list[str]] = {}
-        for key in sorted(line.decode() for line in lines):
-            draws.setdefault(key.partition(".")[0], []).append(key)
-        return draws
-
     def write_many(self, answers: Sequence[tuple[str, bytes]]) -> None:
         """Commit answers together. A key that is there already keeps its answer."""
         now = time.time()
@@ -97,10 +75,6 @@ class Database(diskcache.Cache):  # type: ignore[misc]
                     f"FROM (VALUES {','.join(['(?,?)'] * len(group))})",
                     [now, now, *(part for answer in group for part in answer)],
                 )
-
-    def _joined(self, query: str, keys: Sequence[str]) -> Iterable[bytes]:
-        (joined,) = self._sql(query, (msgspec.json.encode(keys).decode(),)).fetchone()
-        return joined.split(b"\n") if joined else ()
 
 
 def refuse_network_folder(folder: Path) -> None:

@@ -50,6 +50,22 @@ def test_an_interrupt_is_clean_and_keeps_what_was_in_flight(server, spawn, cli, 
     assert len(server.requests) == 400
 
 
+@pytest.mark.parametrize("interrupts", [1, 2])
+def test_an_interrupt_waits_for_slow_replies_and_a_second_does_not(server, spawn, cli, interrupts):
+    server.latency = 5
+    process = spawn(*prompts_run(4, *server.flags, "--concurrency", 2))
+    wait_until(lambda: len(server.requests) == 4)
+    process.send_signal(signal.SIGINT)
+    assert any("already paid for (2)" in line for line in process.stdout)
+    if interrupts == 2:
+        process.send_signal(signal.SIGINT)
+    assert process.wait() == 130
+    assert json.loads(cli("status", "out", "--json").stdout)["state"] == "interrupted"
+    server.latency = 0
+    assert cli("resume", "out").returncode == 0
+    assert len(server.requests) == (4 if interrupts == 1 else 6)
+
+
 def test_a_live_run_is_locked_and_can_be_watched_and_read(server, spawn, cli):
     server.answer = lambda body: "<hang>" if prompt_of(body) == "p3" else "done"
     arguments = prompts_run(3000, *server.flags)

@@ -12,7 +12,7 @@ import pytest
 from fake_openai import error
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import echoes, numbered, prompts_run, results, rows_of
+from support import echoes, numbered, prompts_run, results, rows_of, wait_until
 
 import nightmill
 from nightmill.store.database import Database
@@ -138,14 +138,42 @@ def test_an_answer_is_kept_when_the_job_stops_waiting_for_it(server):
     assert len(server.requests) == 1
 
 
-def test_several_runs_share_a_store(server, spawn):
-    arguments = prompts_run(600, *server.flags)
+@pytest.mark.parametrize("parameters", [(), ("--set", "temperature=0")])
+def test_runs_that_share_a_store_pay_once_and_agree(server, spawn, parameters):
+    count_up(server)
+    server.latency = 0.1
+    arguments = prompts_run(600, *server.flags, *parameters)
     running = [spawn(*arguments, "--out", name) for name in "abc"]
     assert [process.wait() for process in running] == [0, 0, 0]
-    sent = len(server.requests)
-    assert spawn(*arguments).wait() == 0
-    assert len(server.requests) == sent
-    assert all(results(name)["response"].to_list() == echoes(numbered(600)) for name in "abc")
+    assert len(server.requests) == 600
+    assert results("a")["response"].n_unique() == 600
+    assert all(results(name).equals(results("a")) for name in "bc")
+
+
+def test_runs_in_one_process_pay_once_too(server):
+    server.latency = 0.1
+
+    async def both():
+        runs = (nightmill.run_async("prompts", rows_of(numbered(30)), out=o, **server.options) for o in "ab")
+        return await asyncio.gather(*runs)
+
+    assert [table["response"].to_list() for table in asyncio.run(both())] == [echoes(numbered(30))] * 2
+    assert len(server.requests) == 30
+
+
+def test_a_run_takes_over_the_requests_of_one_that_is_killed(server, spawn, cli):
+    server.answer = lambda body: "<hang>"
+    arguments = prompts_run(3, *server.flags)
+    first = spawn(*arguments, "--out", "a")
+    wait_until(lambda: len(server.requests) == 3)
+    server.answer = lambda body: "done"
+    second = spawn(*arguments, "--out", "b")
+    wait_until(lambda: "another run on this store" in cli("status", "b").stdout)
+    assert cli("plan", *arguments[1:]).returncode == 0  # it waits for nobody
+    assert len(server.requests) == 3
+    first.kill()
+    assert second.wait() == 0
+    assert results("b")["response"].to_list() == ["done"] * 3
 
 
 def test_nothing_is_evicted_past_the_size_limit():
@@ -154,7 +182,7 @@ def test_nothing_is_evicted_past_the_size_limit():
         database.write_many([("oldest", b"1")])
         database.write_many([(f"k{number}", b"2" * 100_000) for number in range(30)])
         assert database.cull() == 0
-        assert database.read_many(["oldest", "k29"]) == {"oldest": b"1", "k29": b"2" * 100_000}
+        assert (database["oldest"], database["k29"]) == (b"1", b"2" * 100_000)
     assert not list(Path("cache").rglob("*.val"))
 
 

@@ -1,0 +1,56 @@
+"""Reading the store from the event loop. A read takes microseconds and never waits for a writer."""
+
+import asyncio
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+from diskcache.core import DBNAME, MODE_RAW
+
+from ..errors import RunStopped
+
+_GET = f"SELECT CAST(value AS BLOB) FROM Cache WHERE key = ? AND raw = 1 AND mode = {MODE_RAW}"
+_DRAWS = "SELECT key FROM Cache WHERE key > ?1 || '.' AND key < ?1 || '/' ORDER BY key"
+
+
+def store_failed(folder: Path, cause: BaseException) -> RunStopped:
+    return RunStopped(f"The store in {folder} failed: {cause}.")
+
+
+class Reader:
+    """The reads of one turn of the loop share a snapshot, as taking one costs more than a read.
+
+    So after `await asyncio.sleep(0)`, a read sees all that was committed before.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._connection = sqlite3.connect(folder / DBNAME, timeout=60, isolation_level=None)
+        self._execute = self._connection.cursor().execute
+        self._snapshot_end: asyncio.Handle | None = None
+
+    def get(self, key: str) -> bytes | None:
+        found = self._select(_GET, key)
+        return found[0][0] if found else None
+
+    def draws_of(self, request: str) -> list[str]:
+        """The keys of all stored draws of a request, in order."""
+        return [key for (key,) in self._select(_DRAWS, request)]
+
+    def close(self) -> None:
+        if self._snapshot_end:
+            self._snapshot_end.cancel()
+        self._connection.close()
+
+    def _select(self, query: str, key: str) -> list[Any]:
+        try:
+            if self._snapshot_end is None:
+                self._execute("BEGIN")
+                self._snapshot_end = asyncio.get_running_loop().call_soon(self._end_snapshot)
+            return self._execute(query, (key,)).fetchall()
+        except sqlite3.Error as error:
+            raise store_failed(self._folder, error) from None
+
+    def _end_snapshot(self) -> None:
+        self._snapshot_end = None
+        self._connection.rollback()
