@@ -3,12 +3,12 @@
 import polars as pl
 from harness import COMMAND, made_up_events, measure, scratch, serving
 
-EVENTS, CONCURRENCY = 150, 200
+SIZES, CONCURRENCY = (100, 1000), 200
 
 
-def main() -> None:
+def compare(events: int) -> None:
     with scratch() as folder:
-        pl.DataFrame({"head": made_up_events(EVENTS)}).write_csv(folder / "in.csv")
+        pl.DataFrame({"head": made_up_events(events)}).write_csv(folder / "in.csv")
 
         def seconds(job: str, out: str, cache: str, *flags: object) -> float:
             return measure(
@@ -22,13 +22,14 @@ def main() -> None:
             judging = seconds("populate", "judged", "halves", *flags)  # its tails are stored
             both = seconds("populate", "both", "fresh", *flags)
         table = pl.read_parquet(folder / "both/results.parquet")
-        assert table["head"].n_unique() == EVENTS
+        assert table["head"].n_unique() == events
         assert table["baseline"].all()
     print(
-        f"{EVENTS} events, {triples:,} triples: generating {generating:.1f} s, judging {judging:.1f} s, "
+        f"{events} events, {triples:,} triples: generating {generating:.1f} s, judging {judging:.1f} s, "
         f"both {both:.1f} s, which is {both / max(generating, judging):.2f} times the slower half"
     )
 
 
 if __name__ == "__main__":
-    main()
+    for size in SIZES:
+        compare(size)

@@ -1,26 +1,29 @@
-"""Time and peak memory as the rows grow, final merge included; and the commands that must be quick."""
+"""Time and peak memory as the rows grow, final merge included; and the commands that must be quick.
+
+Usage: scale.py [ROWS...]
+"""
 
 import statistics
+import sys
 
 from harness import COMMAND, check_echoes, measure, scratch, serving, write_prompts
 
-# Rows and words a prompt. Each reply is as long as its prompt.
-SIZES = [(30_000, 15), (300_000, 15), (1_000_000, 15), (5_000, 4_500)]
+SIZES = [int(rows) for rows in sys.argv[1:]] or [30_000, 300_000, 1_000_000]
 
 
 def main() -> None:
-    print("| Rows | Words | Seconds | Microseconds a row | Peak MB | Seconds, all stored | Peak MB |")
-    print("| --- " * 7 + "|")
-    for rows, words in SIZES:
+    print("| Rows | Seconds | Microseconds a row | Peak MB | Seconds, all stored | Peak MB |")
+    print("| --- " * 6 + "|")
+    for rows in SIZES:
         with serving(0) as server, scratch() as folder:
-            write_prompts(folder / "in.jsonl", rows, words)
+            write_prompts(folder / "in.jsonl", rows)
             command = [COMMAND, "run", "prompts", "--input", "in.jsonl", *server.flags, "--out"]
             cold, stored = (measure([*command, out], folder) for out in ("cold", "stored"))
             assert server.counts()["answered"] == rows
             for out in ("cold", "stored"):
                 check_echoes(folder / out / "results.parquet", rows)
             print(
-                f"| {rows:,} | {words:,} | {cold.seconds:.1f} | {1e6 * cold.seconds / rows:,.0f} "
+                f"| {rows:,} | {cold.seconds:.1f} | {1e6 * cold.seconds / rows:,.0f} "
                 f"| {cold.megabytes:.0f} | {stored.seconds:.1f} | {stored.megabytes:.0f} |",
                 flush=True,
             )

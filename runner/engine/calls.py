@@ -56,7 +56,7 @@ class Calls:
         self.owners = owners
         self.prices = prices
         self.progress = progress
-        self.open = self.waiting_for_other_runs = 0
+        self.open = self.begun = self.waiting_for_other_runs = 0
         self.out_in_batches: dict[str, Path] = {}
         self.deferred_computes = self.stored_replies = self.stored_output_tokens = 0
         self.stopped: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()

@@ -170,6 +170,7 @@ class Context(Generic[S]):
         tally, calls = self._tally, self._shared.calls
         tally.open += 1
         calls.open += 1
+        calls.begun += 1
         try:
             return await call
         except Deferred:

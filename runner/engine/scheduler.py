@@ -75,14 +75,27 @@ class Scheduler:
 
     async def _feed(self) -> None:
         running, calls, loop = self._running, self._calls, asyncio.get_running_loop()
+        burst, calls_before = 1, calls.begun
         for number, (index, owner, variant, row) in enumerate(self._items()):
-            while running and (len(running) >= self._most_rows or calls.open >= self._most_calls):
-                await self._next_ending()
+            while not burst or len(running) >= self._most_rows:
+                full = running and (len(running) >= self._most_rows or calls.open >= self._most_calls)
+                await (self._next_ending() if full else asyncio.sleep(0))
+                burst = self._burst(number, calls.begun - calls_before)
+            burst -= 1
             running.add(loop.create_task(self._run_row(number, index, owner, variant, row)))
-            if number % _ROWS_A_TICK == _ROWS_A_TICK - 1:
-                await asyncio.sleep(0)
         while running:
             await self._next_ending()
+
+    def _burst(self, rows: int, calls: int) -> int:
+        """How many rows may start in one turn of the loop, after so many rows and calls.
+
+        A row's calls only show some turns after its start, and it may make thousands. So begin with few rows,
+        and expect as many calls of each as the earlier ones made.
+        """
+        room = self._most_calls - self._calls.open
+        if room <= 0 and self._running:
+            return 0
+        return max(1, min(_ROWS_A_TICK, rows // 2, room * rows // max(rows, calls)))
 
     async def _next_ending(self) -> None:
         self._row_ended.clear()

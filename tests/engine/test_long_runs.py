@@ -7,8 +7,9 @@ from pathlib import Path
 
 import psutil
 from simulated_loop import SimulatedLoop
-from support import prompts_run, wait_until
+from support import numbered, prompts_run, rows_of, wait_until
 
+import nightmill
 from nightmill.backends.faults import Fault, Retry
 from nightmill.backends.openai import ChatServer
 from nightmill.backends.reply import Reply
@@ -29,6 +30,22 @@ def test_memory_and_sockets_level_off(server, spawn):
         assert runner.num_fds() < 100
     assert memory[1] - memory[0] < 30 * 2**20  # a kilobyte a row would show
     assert process.wait() == 0
+
+
+def test_rows_that_make_many_calls_enter_the_window_few_at_a_time(server):
+    running = most = 0
+
+    async def job(row, ctx):
+        nonlocal running, most
+        running += 1
+        most = max(most, running)
+        await asyncio.gather(*(ctx.ask(row["prompt"], temperature=0) for _ in range(500)))
+        running -= 1
+        return {}
+
+    table = nightmill.run(job, rows_of(numbered(100)), progress=False, concurrency=10, **server.options)
+    assert table["status"].to_list() == ["ok"] * 100
+    assert 2 <= most <= 10  # the window has room for 1,024 calls
 
 
 class DownForAnHour(ChatServer):

@@ -1,0 +1,102 @@
+"""Time and peak memory on work of unusual shapes, each small and ten times as large."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from harness import COMMAND, Measured, Server, check_echoes, measure, scratch, serving, write_prompts
+
+from nightmill.store.database import Database
+
+SLOW_FIRST_ROW = """
+import asyncio
+
+ended, others_done = 0, asyncio.Event()
+
+async def answer(row, ctx):
+    global ended
+    if row["prompt"].startswith("0:"):
+        await others_done.wait()
+    reply = await ctx.ask(row["prompt"])
+    ended += 1
+    if ended == {rows} - 1:
+        others_done.set()
+    return dict(response=reply.text)
+"""
+
+
+def echoing(server: Server, folder: Path, rows: int, job: str = "prompts") -> Measured:
+    measured = measure([COMMAND, "run", job, "--input", "in.jsonl", "--out", "out", *server.flags], folder)
+    check_echoes(folder / "out/results.parquet", rows)
+    return measured
+
+
+def long_rows(server: Server, folder: Path, rows: int) -> Measured:
+    write_prompts(folder / "in.jsonl", rows, 4_500)
+    return echoing(server, folder, rows)
+
+
+def wide_rows(server: Server, folder: Path, rows: int) -> Measured:
+    with (folder / "in.jsonl").open("w") as file:
+        for row in range(rows):
+            cells = {f"column {n}": f"cell {row + n}" for n in range(500)}
+            print(json.dumps({"prompt": f"{row}: hello", **cells}), file=file)
+    return echoing(server, folder, rows)
+
+
+def many_outputs(server: Server, folder: Path, rows: int) -> Measured:
+    write_prompts(folder / "in.jsonl", rows)
+    command = [COMMAND, "run", "prompts", "--input", "in.jsonl", "--set", "n=200", *server.flags]
+    measured = measure(command, folder)
+    assert server.counts()["answered"] == 200 * rows
+    return measured
+
+
+def slow_row(server: Server, folder: Path, rows: int) -> Measured:
+    write_prompts(folder / "in.jsonl", rows)
+    (folder / "steps.py").write_text(SLOW_FIRST_ROW.format(rows=rows))
+    (folder / "job.toml").write_text('run = "steps.py:answer"')
+    return echoing(server, folder, rows, "job.toml")
+
+
+def large_store(server: Server, folder: Path, answers: int) -> Measured:
+    subprocess.run([sys.executable, __file__, folder / "cache", str(answers)], check=True)
+    write_prompts(folder / "in.jsonl", 30_000)
+    return echoing(server, folder, 30_000)
+
+
+def fill(store: Path, answers: int) -> None:
+    """In a process of its own, and in the keys' order, which is the quick way to fill an index."""
+    value = json.dumps({"model": "other", "value": {"text": "word " * 20}}).encode()
+    with Database(store) as database:
+        for start in range(0, answers, 100_000):
+            places = (n * 2**64 // answers for n in range(start, min(answers, start + 100_000)))
+            database.write_many([(f"{place:016x}{os.urandom(8).hex()}", value) for place in places])
+
+
+SHAPES: dict[str, tuple[Callable[[Server, Path, int], Measured], int]] = {
+    "Rows with a 30 kB prompt and as long a reply": (long_rows, 1_000),
+    "Rows of 500 columns": (wide_rows, 1_000),
+    "Rows with 200 samples each": (many_outputs, 50),
+    "Rows, of which the first ends last": (slow_row, 5_000),
+    "Answers in the store before a run of 30,000 rows": (large_store, 300_000),
+}
+
+
+def main() -> None:
+    print("| Work | Count | Seconds | Peak MB | Ten times as many: seconds | Peak MB |")
+    print("| --- " * 6 + "|")
+    for name, (work, count) in SHAPES.items():
+        cells = [name, f"{count:,}"]
+        for size in (count, 10 * count):
+            with serving(0) as server, scratch() as folder:
+                measured = work(server, folder, size)
+            cells += [f"{measured.seconds:.1f}", f"{measured.megabytes:.0f}"]
+        print("|", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    fill(Path(sys.argv[1]), int(sys.argv[2])) if sys.argv[1:] else main()
