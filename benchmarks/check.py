@@ -135,11 +135,12 @@ def kate(folder: Path) -> None:
 def metrics(folder: Path) -> None:
     from nightmill import read_results
     from nightmill.checker.metrics import check_metrics
+    from nightmill.checker.settings import CheckSettings
 
     for count in (100_000, 1_000_000):
         table = read_results(folder / f"local-{SIZES[0]}").sample(count, with_replacement=True, seed=0)
         start = time.perf_counter()
-        assert check_metrics(table.lazy(), None)["labelled"] == count
+        assert check_metrics(table.lazy(), CheckSettings())["labelled"] == count
         print(f"metrics with bootstrap intervals: {count} triples in {time.perf_counter() - start:.2f} s")
 
 

@@ -23,9 +23,15 @@ def clock(seconds: float) -> str:
 
 
 def dollars(amount: float | None) -> str:
-    return (
-        "unknown" if amount is None else f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4f}"
-    )
+    if amount is None:
+        return "unknown"
+    if amount >= 1 or not amount:
+        return f"${amount:,.2f}"
+    return f"${amount:.4f}" if amount >= 0.0001 else "under $0.0001"
+
+
+def counted(count: int, one: str, several: str) -> str:
+    return f"{count:,} {one if count == 1 else several}"
 
 
 def rows_line(progress: Progress) -> str:
@@ -42,11 +48,14 @@ def rows_line(progress: Progress) -> str:
 
 
 def calls_line(progress: Progress) -> str:
-    return (
-        f"{progress.requests:,} requests, {progress.computed:,} computed, "
-        f"{progress.cache_hits:,} cache hits, {sum(progress.retries.values()):,} retries, "
-        f"tokens {progress.input_tokens:,} in / {progress.output_tokens:,} out"
-    )
+    parts = [
+        counted(progress.requests, "request", "requests"),
+        f"{progress.computed:,} computed",
+        counted(progress.cache_hits, "cache hit", "cache hits"),
+        counted(sum(progress.retries.values()), "retry", "retries"),
+        f"tokens {progress.input_tokens:,} in / {progress.output_tokens:,} out",
+    ]
+    return ", ".join(parts)
 
 
 def money_line(progress: Progress) -> str:

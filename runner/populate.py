@@ -22,7 +22,8 @@ class PopulateSettings(GenerateSettings, CheckSettings):
     adds=lambda settings: {**generate_columns(settings), **CHECK_COLUMNS},
     settings=PopulateSettings,
     check_row=check_event,
-    metrics=check_metrics,
+    # An input's label is about some other triple than those that are written here.
+    metrics=lambda table, settings: check_metrics(table.drop("label", strict=False), settings),
 )
 async def populate(row: dict[str, Any], ctx: Context[PopulateSettings]) -> list[dict[str, Any]]:
     async def judged(tail: dict[str, Any]) -> dict[str, Any]:

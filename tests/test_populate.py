@@ -66,9 +66,10 @@ def test_a_server_judges_when_only_flags_change(server):
 
     server.answer = answer
     rows = [
-        {"head": "PersonX misses the last train", "relation": name} for name in ("xNeed", "xReact", "xWant")
+        {"head": "PersonX misses the last train", "relation": name, "label": 1}
+        for name in ("xNeed", "xReact", "xWant")
     ]
-    table = nightmill.run("populate", rows, settings={"design": "1"}, workers=1, **server.options)
+    table = nightmill.run("populate", rows, out="out", settings={"design": "1"}, workers=1, **server.options)
     verdicts = table.select("relation", "baseline", "plausible", pl.col("violated").fill_null("")).unique(
         maintain_order=True
     )
@@ -77,6 +78,8 @@ def test_a_server_judges_when_only_flags_change(server):
         ("xReact", True, False, "typing"),
         ("xWant", True, True, ""),
     ]
+    assert metrics()["job"]["accepted"] == table["plausible"].sum()
+    assert "f1" not in metrics()["job"]
     assert all(tail in json.dumps(server.requests) for tail in table["tail"])
 
 

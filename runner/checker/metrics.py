@@ -1,5 +1,6 @@
 """How well the verdicts agree with gold labels. Figures are percentages, as in the paper."""
 
+from collections.abc import Collection
 from statistics import fmean
 from typing import Any
 
@@ -8,6 +9,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from .labels import LABELS
+from .rules import load_rules
+from .settings import CheckSettings
 
 BOOTSTRAP_DRAWS = 10_000
 
@@ -89,10 +92,13 @@ def _by_design(cells: pl.DataFrame) -> dict[str, Any]:
     }
 
 
-def _against_labels(table: pl.LazyFrame) -> dict[str, Any]:
+def _against_labels(table: pl.LazyFrame, relations: Collection[str]) -> dict[str, Any]:
     """A triple without a verdict is scored as not accepted, so failures cannot raise a figure's base."""
     label = pl.col("label").cast(pl.String).str.strip_chars().str.to_lowercase()
+    relation = pl.col("relation").cast(pl.String).str.strip_chars()
+    respelt = relation.str.to_lowercase().replace({name.lower(): name for name in relations})
     labelled = table.with_columns(
+        pl.when(relation.is_in(list(relations))).then(relation).otherwise(respelt),
         pl.col("baseline", "plausible").fill_null(False),
         pl.col("score").fill_null(0.0),
         label=label.replace_strict(LABELS, default=None, return_dtype=pl.Boolean),
@@ -133,7 +139,7 @@ def _rounded(value: Any) -> Any:
     return round(value, 2) if isinstance(value, float) else value
 
 
-def check_metrics(table: pl.LazyFrame, settings: object) -> dict[str, Any]:
+def check_metrics(table: pl.LazyFrame, settings: CheckSettings) -> dict[str, Any]:
     """Counts of the verdicts, and their quality if the table has a `label` column."""
     counts = table.select(
         accepted=pl.col("plausible").sum(),
@@ -143,5 +149,6 @@ def check_metrics(table: pl.LazyFrame, settings: object) -> dict[str, Any]:
         unreadable_replies=pl.col("unreadable").sum(),
         judge=pl.col("judge").drop_nulls().unique().sort().str.join("; "),
     )
-    quality = _against_labels(table) if "label" in table.collect_schema() else {}
+    relations = load_rules(settings.rules).relations
+    quality = _against_labels(table, relations) if "label" in table.collect_schema() else {}
     return counts.collect().row(0, named=True) | dict(_rounded(quality))

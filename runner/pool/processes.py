@@ -69,7 +69,7 @@ class ProcessWorker:
                 stdout=log,
                 stderr=log,
                 pass_fds=[descriptor],
-                start_new_session=True,  # Ctrl-C is for the runner to handle
+                process_group=0,  # Ctrl-C is for the runner to handle
             )
 
 

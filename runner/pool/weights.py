@@ -19,13 +19,15 @@ def weights_folder(name_or_path: str | Path) -> Path:
     """The folder of a hub model, downloaded on first use; a path on this machine is returned as it is."""
     if Path(name_or_path).exists():
         return Path(name_or_path).resolve()
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
     name = str(name_or_path)
     try:
         config = try_to_load_from_cache(name, "config.json")
         if isinstance(config, str) and _has_weights(Path(config).parent):
             return Path(config).parent
+        from huggingface_hub import snapshot_download  # a third of a second, so only when it is needed
+
         # Weights come last, so that their presence shows that a download was finished.
         for patterns in (_SMALL_FILES, ["model*.safetensors"], ["pytorch_model*.bin"]):
             folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["onnx/*"]))

@@ -1,5 +1,6 @@
 """A worker process's main program. It serves one socket and exits when the runner is gone."""
 
+import gc
 import os
 import queue
 import socket
@@ -22,6 +23,8 @@ def _receive(stream: BufferedReader, tasks: "queue.Queue[Task]") -> None:
 
 
 def main(descriptor: int, threads: int) -> None:
+    os.nice(5)  # workers fill every core, and the runner must still answer its sockets at once
+    gc.set_threshold(50_000)  # importing torch makes many objects and no garbage
     connection = socket.socket(fileno=descriptor)
     tasks: queue.Queue[Task] = queue.Queue()
     threading.Thread(target=_receive, args=(connection.makefile("rb"), tasks), daemon=True).start()

@@ -7,6 +7,7 @@ import pytest
 
 from nightmill.checker.metrics import check_metrics
 from nightmill.checker.rules import load_rules
+from nightmill.checker.settings import CheckSettings
 from nightmill.checker.wording import make_triple, plain_english
 
 
@@ -44,10 +45,12 @@ def test_metrics_agree_with_a_count_over_rows_and_a_plain_bootstrap(seed):
     table = pl.LazyFrame({"label": labels, "score": scores, "baseline": baseline, "plausible": plausible})
     table = table.with_columns(
         violated=pl.when(pl.col("baseline") != pl.col("plausible")).then(pl.lit("typing")),
-        **dict.fromkeys(("relation", "votes", "judge"), pl.lit("x")),
+        relation=pl.Series(["xWant", "XWANT", " xwant ", "xWant"] * 50),
+        **dict.fromkeys(("votes", "judge"), pl.lit("x")),
         unreadable=0,
     )
-    figures = check_metrics(table, None)
+    figures = check_metrics(table, CheckSettings())
+    assert {name: one["triples"] for name, one in figures["by_relation"].items()} == {"xWant": 200}
     pairs = list(itertools.product(scores[labels], scores[~labels]))
     auc = 100 * sum((true > false) + (true == false) / 2 for true, false in pairs) / len(pairs)
     assert (figures["f1"], figures["baseline"]["auc"]) == pytest.approx(
