@@ -81,13 +81,13 @@ def made_up_events(count: int) -> list[str]:
     return [f"PersonX {verb} {many} {one}s near the {other}" for many, verb, one, other in chosen]
 
 
-def check_echoes(results: Path, count: int) -> None:
+def check_echoes(results: Path, count: int, numbered: str = "prompt") -> None:
     """In a process of its own: a child's peak memory starts at that of its parent."""
     code = (
         "import polars as pl, sys; prompt = pl.col('prompt');"
-        "in_place = prompt.str.split(':').list.first().cast(int) == pl.int_range(pl.len());"
+        "in_place = pl.col(sys.argv[3]).str.split(':').list.first().cast(int) == pl.int_range(pl.len());"
         "right = in_place & (pl.col('response') == 'echo ' + prompt);"
         "counts = pl.scan_parquet(sys.argv[1]).select(right.sum(), pl.len()).collect();"
         "assert counts.row(0) == (int(sys.argv[2]),) * 2"
     )
-    subprocess.run([sys.executable, "-c", code, results, str(count)], check=True)
+    subprocess.run([sys.executable, "-c", code, results, str(count), numbered], check=True)

@@ -62,6 +62,17 @@ def slow_row(server: Server, folder: Path, rows: int) -> Measured:
     return echoing(server, folder, rows, "job.toml")
 
 
+def repeated_prompts(server: Server, folder: Path, rows: int) -> Measured:
+    with (folder / "in.csv").open("w") as file:
+        print("id,prompt", file=file)
+        file.writelines(f"{row},What is the square of {row % 1000}?\n" for row in range(rows))
+    command = [COMMAND, "run", "prompts", "--input", "in.csv", "--out", "out", "--set", "temperature=0"]
+    measured = measure([*command, *server.flags], folder)
+    assert server.counts()["answered"] == 1000
+    check_echoes(folder / "out/results.parquet", rows, numbered="id")
+    return measured
+
+
 def large_store(server: Server, folder: Path, answers: int) -> Measured:
     subprocess.run([sys.executable, __file__, folder / "cache", str(answers)], check=True)
     write_prompts(folder / "in.jsonl", 30_000)
@@ -83,6 +94,7 @@ SHAPES: dict[str, tuple[Callable[[Server, Path, int], Measured], int]] = {
     "Rows with 200 samples each": (many_outputs, 50),
     "Rows, of which the first ends last": (slow_row, 5_000),
     "Answers in the store before a run of 30,000 rows": (large_store, 300_000),
+    "Rows that repeat 1,000 prompts at temperature 0": (repeated_prompts, 1_000_000),
 }
 
 
