@@ -41,4 +41,4 @@ soak: .venv/.installed-dev
 	$(PYTHON) -m venv $@ && $@/bin/pip install --quiet bespokelabs-curator==0.1.31 || (rm -rf $@; false)
 
 bench: setup .venv/.installed-dev .venv-deluge .venv-curator
-	for name in peers scale shapes limits batch overlap generate check formats; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	for name in peers scale shapes limits batch overlap generate check features formats; do $(BIN)/python benchmarks/$$name.py || exit 1; done

@@ -1,4 +1,4 @@
-"""`check` on the local backend against a batched transformers loop, and the time of KATE and of metrics.
+"""`check` on the local backend against a batched transformers loop, and the time of metrics.
 
 Run it with `python benchmarks/check.py`. Both sides are whole processes with every core, on the same prompts.
 """
@@ -9,14 +9,12 @@ import random
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from functools import cache
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 MODEL = "google/flan-t5-base"
-SIZES, BATCH, EXEMPLARS = (100, 1000), 32, 1000
+SIZES, BATCH = (100, 1000), 32
 
 
 def transformers_loop(folder: str, precision: str, prompts_file: str) -> None:
@@ -99,39 +97,6 @@ def one_size(folder: Path, count: int) -> None:
         )
 
 
-class AlwaysYes(BaseHTTPRequestHandler):
-    def do_POST(self) -> None:
-        self.rfile.read(int(self.headers["Content-Length"]))
-        body = json.dumps({"choices": [{"finish_reason": "stop", "message": {"content": "Yes"}}]}).encode()
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_: object) -> None:
-        pass
-
-
-def kate(folder: Path) -> None:
-    (folder / "pool.json").write_text(json.dumps(made_up_triples(EXEMPLARS)))
-    with ThreadingHTTPServer(("127.0.0.1", 0), AlwaysYes) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        flags = [
-            "--backend",
-            "openai",
-            "--model",
-            "yes",
-            "--base-url",
-            f"http://127.0.0.1:{server.server_port}/v1",
-        ]
-        flags += ["--concurrency", 4, "--set", "method=few-shot-kate", "--set", "design=3"]
-        flags += ["--set", f"exemplars={folder / 'pool.json'}"]
-        for count in (100, 1000):
-            seconds = run_check(folder, f"kate-{count}", made_up_triples(count), *flags)
-            print(f"KATE over {EXEMPLARS} exemplars, instant server: {count} triples in {seconds:.1f} s")
-        server.shutdown()
-
-
 def metrics(folder: Path) -> None:
     from nightmill import read_results
     from nightmill.checker.metrics import check_metrics
@@ -149,5 +114,5 @@ if __name__ == "__main__":
         transformers_loop(*sys.argv[1:])
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            for part in (against_transformers, kate, metrics):
+            for part in (against_transformers, metrics):
                 part(Path(scratch))

@@ -1,4 +1,4 @@
-"""CosMo's speed: greedy `generate` against batched transformers `generate`, then `answer` and training.
+"""CosMo's speed: greedy `generate` against batched transformers `generate`.
 
     python benchmarks/generate.py      (needs the public data)
 
@@ -6,13 +6,9 @@ Decoding is compared on one thread, start-up aside, with the same weights and in
 the merged adapter, the latents and the output shortlist, and one row a latent, so it writes the same tails.
 """
 
-import itertools
 import random
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import AutoModelForSeq2SeqLM
@@ -20,11 +16,8 @@ from transformers import AutoModelForSeq2SeqLM
 import nightmill
 from nightmill.cosmo import worker
 from nightmill.cosmo.diversity import averaged, quality
-from nightmill.cosmo.evaluation import socialiqa_rows
 from nightmill.cosmo.hub import load_quietly
 from nightmill.cosmo.mixture import MAX_TAIL_TOKENS
-from nightmill.cosmo.recipe import Recipe
-from nightmill.cosmo.training import train
 from nightmill.cosmo.triples import Group, load_groups
 from nightmill.cosmo.weights import locate
 from nightmill.t5.tokens import pad
@@ -112,35 +105,9 @@ def compare_decoding(held_out: list[Group]) -> None:
         )
 
 
-def time_job(job: str, rows: list[dict[str, Any]], unit: str, folder: Path) -> None:
-    """A whole run with an empty store, start-up included."""
-    started = time.perf_counter()
-    table = nightmill.run(job, rows, out=folder / job, cache=folder / "cache")
-    seconds = time.perf_counter() - started
-    assert (table["status"] == "ok").all()
-    print(
-        f"{job}: {len(rows)} {unit} in {seconds:.1f} s, start-up included: {len(rows) / seconds:.1f} a second"
-    )
-
-
-def time_training(folder: Path, steps: int = 5) -> None:
-    recipe = Recipe()
-    progress = itertools.islice(train(recipe, None, folder / "training", save_every=recipe.steps), steps + 1)
-    marks = [time.process_time() for _ in progress]
-    print(f"train: {(marks[-1] - marks[0]) / steps:.2f} CPU-seconds a step of the default recipe")
-
-
 def main() -> None:
     torch.set_num_threads(1)
-    held_out = load_groups(None)[1]
-    compare_decoding(held_out)
-    events = list(dict.fromkeys(group.head for group in held_out))[:50]
-    with tempfile.TemporaryDirectory() as folder:
-        time_job(
-            "generate", [{"head": head} for head in events], "events (nine relations each)", Path(folder)
-        )
-        time_job("answer", socialiqa_rows(tuning=False)[:100], "questions", Path(folder))
-        time_training(Path(folder))
+    compare_decoding(load_groups(None)[1])
 
 
 if __name__ == "__main__":

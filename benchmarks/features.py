@@ -1,0 +1,72 @@
+"""`generate`, `answer`, KATE and training, small and ten times as large. It needs the public data."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+from check import made_up_triples
+from harness import COMMAND, measure, scratch, serving
+
+from nightmill.cosmo.evaluation import socialiqa_rows
+from nightmill.cosmo.triples import load_groups
+
+EXEMPLARS = 1000
+THROUGH_PYTHON = (
+    "import json, nightmill, sys; nightmill.run(sys.argv[1], 'in.json', out='out', **json.loads(sys.argv[2]))"
+)
+
+
+def both_ways(job: str, rows: list[dict[str, Any]], settings: dict[str, Any], **flags: str) -> list[float]:
+    """Seconds through the command and through Python, each with an empty store."""
+    command = [COMMAND, "run", job, "--input", "in.json", "--out", "out"]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    command += [f"--set={name}={value}" for name, value in settings.items()]
+    seconds = []
+    for program in (
+        command,
+        [sys.executable, "-c", THROUGH_PYTHON, job, json.dumps({"settings": settings, **flags})],
+    ):
+        with scratch() as folder:
+            (folder / "in.json").write_text(json.dumps(rows))
+            seconds.append(measure(program, folder).seconds)
+            statuses = pl.read_parquet(folder / "out/results.parquet")["status"]
+        assert len(statuses) >= len(rows)
+        assert (statuses == "ok").all()
+    return seconds
+
+
+def report(work: str, count: int, seconds: list[float]) -> None:
+    print(f"| {work} | {count:,} |", " | ".join(f"{one:.1f}" for one in seconds), "|", flush=True)
+
+
+def kate(pool: Path) -> None:
+    pool.write_text(json.dumps(made_up_triples(EXEMPLARS)))
+    settings = {"method": "few-shot-kate", "design": "1", "constraints": "none", "exemplars": str(pool)}
+    with serving(0) as server:
+        for count in (100, 1000):
+            seconds = both_ways(
+                "check", made_up_triples(count), settings, backend="openai", base_url=server.url
+            )
+            report(f"KATE over {EXEMPLARS:,} exemplars: triples", count, seconds)
+
+
+def main() -> None:
+    print("| Work | Count | Seconds, command | Seconds, Python |")
+    print("| --- " * 4 + "|")
+    events = [{"head": head} for head in dict.fromkeys(group.head for group in load_groups(None)[1])]
+    for count in (20, 200):
+        report("`generate`: events, nine relations each", count, both_ways("generate", events[:count], {}))
+    for count in (20, 200):
+        report("`answer`: questions", count, both_ways("answer", socialiqa_rows(tuning=False)[:count], {}))
+    with scratch() as folder:
+        kate(folder / "pool.json")
+        for steps in (3, 30):
+            seconds = measure([COMMAND, "train", "--out", steps, "--steps", steps], folder).seconds
+            assert json.loads((folder / f"{steps}/log.jsonl").read_text())["step"] == steps
+            report("`train`: steps", steps, [seconds])
+
+
+if __name__ == "__main__":
+    main()
