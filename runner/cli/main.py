@@ -6,6 +6,7 @@ import os
 import pkgutil
 import signal
 import sys
+import time
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -16,6 +17,8 @@ from ..errors import RunStopped, UsageError, unknown_name
 from . import commands
 
 BAD_USAGE, STOPPED, INTERRUPTED = 2, 3, 130
+_ECHO_SECONDS = 0.3
+_interrupted_at = 0.0
 
 
 class _Commands(click.Group):
@@ -66,10 +69,18 @@ def nightmill() -> None:
     """Overnight batch jobs for language models: paced, stored on disk, resumable."""
 
 
+def _interrupt(*_: object) -> None:
+    """A wrapper such as `timeout` signals its child and then its group, which is not a second Ctrl-C."""
+    global _interrupted_at
+    if time.monotonic() > _interrupted_at + _ECHO_SECONDS:
+        _interrupted_at = time.monotonic()
+        raise KeyboardInterrupt
+
+
 def main() -> None:
     gc.set_threshold(40_000)  # imports make many objects and no garbage
     for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, signal.default_int_handler)
+        signal.signal(ending, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -56,6 +56,7 @@ def test_an_interrupt_waits_for_slow_replies_and_a_second_does_not(server, spawn
     process = spawn(*prompts_run(4, *server.flags, "--concurrency", 2))
     wait_until(lambda: len(server.requests) == 4)
     process.send_signal(signal.SIGINT)
+    process.send_signal(signal.SIGTERM)  # a wrapper's echo of the first
     assert any("already paid for (2)" in line for line in process.stdout)
     if interrupts == 2:
         process.send_signal(signal.SIGINT)

@@ -16,6 +16,7 @@ from support import echoes, numbered, prompts_run, results, rows_of, wait_until
 
 import nightmill
 from nightmill.store.database import Database
+from nightmill.store.draws import Owners
 from nightmill.store.keys import request_key
 
 GREEDY = {"temperature": 0}
@@ -202,6 +203,21 @@ def test_a_pickle_in_the_store_is_never_loaded(server):
     with pytest.raises(nightmill.UsageError, match="pickled"):
         run(server, rows_of(["a"]), settings=GREEDY)
     assert not Path("unpickled").exists()
+
+
+def test_the_keys_and_values_of_format_1_are_found(server):
+    body = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
+    assert request_key("http://127.0.0.1:9/v1", body) == "3b04cdfeaabebee7fa37381129676cb8"
+    row = f"{request_key(server.url, body)}.1067a6efc6c73bf5"
+    with Database(Path("cache")) as database:
+        database.write_many(
+            [(f"{row}.{copy}.0", b'{"model":"m","value":{"text":"draw %d"}}' % copy) for copy in (1, 0)]
+        )
+    assert run(server, rows_of(["hi", "hi"]), model="m")["response"].to_list() == ["draw 0", "draw 1"]
+    assert [owner for owner, _ in Owners([{"prompt": "hi"}]).name([{"prompt": "hi"}])] == [
+        "1067a6efc6c73bf5.0"
+    ]
+    assert not server.requests
 
 
 def test_a_store_of_a_later_format_is_refused(server):
