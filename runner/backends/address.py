@@ -6,7 +6,6 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 from yarl import URL
 
@@ -26,6 +25,9 @@ class Address:
 
     @cached_property
     def proxy(self) -> str | None:
+        # Imported here, as a run with every answer stored does without it.
+        from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+
         # Not aiohttp's trust_env, which also reads .netrc and then refuses our own Authorization header.
         url, proxies = URL(self.base_url), getproxies_environment()
         if _is_loopback(url) or proxy_bypass_environment(f"{url.host}:{url.port}", proxies):

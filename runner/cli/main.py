@@ -78,7 +78,7 @@ def _interrupt(*_: object) -> None:
 
 
 def main() -> None:
-    gc.set_threshold(40_000)  # imports make many objects and no garbage
+    gc.set_threshold(150_000)  # imports make many objects and no garbage
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):

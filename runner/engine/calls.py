@@ -114,6 +114,7 @@ class Calls:
             task.cancel()
         await asyncio.gather(*underway, return_exceptions=True)
         self._orphans.close()
+        self.owners.close()
 
     def _once(self, key: str, make: Callable[[], Coroutine[Any, Any, Any]]) -> asyncio.Future[Any]:
         # A task of its own: a row that is cancelled must not throw away an answer that is being paid for.

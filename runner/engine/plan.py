@@ -99,7 +99,7 @@ async def make_plan(job: Job, source: Source, sheet: str | None) -> Plan:
         cache = Path(options.cache)
         async with Store(cache if cache.exists() else Path(scratch, "store")) as store:
             server = job.spec.server or LocalModels()
-            calls = Calls(store, None, Owners(staged.rows()), server, None, job.prices, progress)
+            calls = Calls(store, None, Owners(staged.chunks()), server, None, job.prices, progress)
             calls.sender = counter
             try:
                 await Scheduler(job, staged, calls, lambda *_: None, log).run()

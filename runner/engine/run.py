@@ -117,7 +117,7 @@ class Run:
             self._budget = Budget(options.budget, self._job.prices, self._folder.ledger)
             stack.callback(self._budget.close)
             stack.push_async_callback(self._pool.close)
-            owners = await asyncio.to_thread(Owners, self._staged.rows())
+            owners = await asyncio.to_thread(Owners, self._staged.chunks())
             local = LocalModels()
             calls = Calls(
                 store, claims, owners, spec.server or local, self._pool, self._job.prices, self._progress

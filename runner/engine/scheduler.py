@@ -45,7 +45,7 @@ class Scheduler:
         self._shared = Shared(calls, options)
         self._most_calls = max(_SMALLEST_WINDOW, 2 * options.concurrency)
         self._most_rows = min(self._most_calls, max(16, _WINDOW_BYTES // max(1, staged.row_size)))
-        self._running: set[asyncio.Task[None]] = set()
+        self._running: dict[int, asyncio.Task[None]] = {}
         self._row_ended = asyncio.Event()
         self._first_causes: list[str] = []
         self._ending = False
@@ -61,7 +61,7 @@ class Scheduler:
             feeding.result()
         finally:
             self._ending = True
-            tasks = [feeding, *self._running, *self._shared.once.values()]
+            tasks = [feeding, *self._running.values(), *self._shared.once.values()]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -69,7 +69,7 @@ class Scheduler:
     def _items(self) -> Iterator[tuple[int, str, int, Row]]:
         count = len(self._job.variants)
         rows = itertools.islice(self._staged.rows(), self._job.spec.options.limit)
-        for index, (owner, row) in enumerate(self._calls.owners.name(rows)):
+        for index, (owner, row) in enumerate(zip(self._calls.owners.names(), rows, strict=False)):
             for variant in range(count):
                 yield index, owner, variant, row if count == 1 else dict(row)
 
@@ -82,7 +82,7 @@ class Scheduler:
                 await (self._next_ending() if full else asyncio.sleep(0))
                 burst = self._burst(number, calls.begun - calls_before)
             burst -= 1
-            running.add(loop.create_task(self._run_row(number, index, owner, variant, row)))
+            running[number] = loop.create_task(self._run_row(number, index, owner, variant, row))
         while running:
             await self._next_ending()
 
@@ -132,7 +132,7 @@ class Scheduler:
         except Exception as fatal:
             self._calls.stop(fatal)
         finally:
-            self._running.discard(asyncio.current_task())
+            del self._running[number]
             self._row_ended.set()
 
     def _finish(self, number: int, outcomes: list[Outcome], error: BaseException | None) -> None:

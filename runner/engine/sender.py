@@ -24,7 +24,7 @@ from .prices import Prices
 from .progress import Progress
 from .request import Keep, Request
 
-_DESCRIPTORS_FOR_FILES = 96
+_DESCRIPTORS_FOR_FILES = 160
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 20.0
 _TIMEOUT_WEIGHT = 3  # a timeout is slow and may be billed, so it uses up this many retries
 _REFUSALS_OF_ONE_REQUEST = 100

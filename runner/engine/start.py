@@ -25,7 +25,7 @@ JobName = str | Path | JobFunction
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # A window of rows is many short-lived objects with few cycles, and the default collects far too often.
-_COLLECTOR_THRESHOLDS = (50_000, 20, 100)
+_COLLECTOR_THRESHOLDS = (200_000, 20, 100)
 
 
 async def start(job_name: JobName, source: Source, flags: Mapping[str, Any], watcher: Watcher) -> Progress:

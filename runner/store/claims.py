@@ -8,9 +8,10 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from hashlib import blake2b
 from pathlib import Path
 
-_FILES = 16  # the kernel searches a file's locks one by one
+_FILES = 64  # the kernel searches a file's locks one by one
 
 
 class Claims:
@@ -46,7 +47,7 @@ class Claims:
 
 
 def _place(key: str) -> int:
-    return int(key.replace(".", "").replace("s", ""), 16) % (2**61 - 1)
+    return int.from_bytes(blake2b(key.encode(), digest_size=7).digest())
 
 
 # These locks belong to a process, and closing a file anywhere in it drops them. So its runs share the files.

@@ -6,6 +6,7 @@ an unrelated cell changed, takes over a draw whose owner has left the input, rat
 """
 
 import sqlite3
+import tempfile
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
@@ -19,8 +20,7 @@ from .reader import Reader
 _encode = msgspec.json.Encoder(enc_hook=repr, order="deterministic").encode
 _REMEMBERED_REQUESTS = 4096
 _SHARED = "s"
-
-Row = dict[str, Any]
+_BLOCK_BYTES = 8 * 4096
 
 
 def _fingerprint(encoded_row: bytes) -> int:
@@ -37,27 +37,36 @@ def shared_owner(name: str) -> str:
 
 
 class Owners:
-    """The rows of one input, at 8 bytes each."""
+    """The rows of one input. Memory holds 8 bytes of each, and a temporary file their order."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
+    def __init__(self, chunks: Iterable[list[dict[str, Any]]]) -> None:
+        self._in_order = tempfile.TemporaryFile()  # noqa: SIM115 - until `close`
         # Sorted in 256 ranges, since a list of all the numbers would take five times the memory.
         self._ranges = [array("Q") for _ in range(256)]
-        for fingerprint in map(_fingerprint, map(_encode, rows)):
-            self._ranges[fingerprint >> 56].append(fingerprint)
+        for rows in chunks:
+            fingerprints = array("Q", map(_fingerprint, map(_encode, rows)))
+            fingerprints.tofile(self._in_order)
+            for fingerprint in fingerprints:
+                self._ranges[fingerprint >> 56].append(fingerprint)
         for number, fingerprints in enumerate(self._ranges):
             self._ranges[number] = array("Q", sorted(fingerprints))
         self._with_copies = [n for n, some in enumerate(self._ranges) if len(set(some)) < len(some)]
 
-    def name(self, rows: Iterable[Row]) -> Iterator[tuple[str, Row]]:
-        """The same rows again, each with its name as an owner."""
+    def names(self) -> Iterator[str]:
+        """Each row's name as an owner, in order."""
         copies_seen = {n: array("I", bytes(4 * len(self._ranges[n]))) for n in self._with_copies}
-        for row in rows:
-            fingerprint, copy = _fingerprint(_encode(row)), 0
-            if seen := copies_seen.get(fingerprint >> 56):
-                place = bisect_left(self._ranges[fingerprint >> 56], fingerprint)
-                copy = seen[place]
-                seen[place] += 1
-            yield f"{fingerprint:016x}.{copy:x}", row
+        self._in_order.seek(0)
+        while block := self._in_order.read(_BLOCK_BYTES):
+            for fingerprint in array("Q", block):
+                if seen := copies_seen.get(fingerprint >> 56):
+                    place = bisect_left(self._ranges[fingerprint >> 56], fingerprint)
+                    seen[place] += 1
+                    yield f"{fingerprint:016x}.{seen[place] - 1:x}"
+                else:
+                    yield f"{fingerprint:016x}.0"
+
+    def close(self) -> None:
+        self._in_order.close()
 
     def owns(self, key: str) -> bool:
         _, row, copy, _ = key.split(".")

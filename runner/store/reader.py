@@ -9,6 +9,7 @@ from diskcache.core import DBNAME, MODE_RAW
 
 from ..errors import RunStopped
 
+_CACHE_KILOBYTES = 16_000
 _GET = f"SELECT CAST(value AS BLOB) FROM Cache WHERE key = ? AND raw = 1 AND mode = {MODE_RAW}"
 _DRAWS = "SELECT key FROM Cache WHERE key > ?1 || '.' AND key < ?1 || '/' ORDER BY key"
 
@@ -27,6 +28,7 @@ class Reader:
         self._folder = folder
         self._connection = sqlite3.connect(folder / DBNAME, timeout=60, isolation_level=None)
         self._execute = self._connection.cursor().execute
+        self._execute(f"PRAGMA cache_size = -{_CACHE_KILOBYTES}")
         self._snapshot_end: asyncio.Handle | None = None
 
     def get(self, key: str) -> bytes | None:

@@ -27,7 +27,7 @@ def test_memory_and_sockets_level_off(server, spawn):
     for reached in (15_000, 45_000):
         wait_until(lambda reached=reached: len(server.requests) >= reached, seconds=300)
         memory.append(runner.memory_info().rss)
-        assert runner.num_fds() < 100
+        assert runner.num_fds() < 160
     assert memory[1] - memory[0] < 30 * 2**20  # a kilobyte a row would show
     assert process.wait() == 0
 

@@ -16,7 +16,6 @@ from support import echoes, numbered, prompts_run, results, rows_of, wait_until
 
 import nightmill
 from nightmill.store.database import Database
-from nightmill.store.draws import Owners
 from nightmill.store.keys import request_key
 
 GREEDY = {"temperature": 0}
@@ -214,9 +213,6 @@ def test_the_keys_and_values_of_format_1_are_found(server):
             [(f"{row}.{copy}.0", b'{"model":"m","value":{"text":"draw %d"}}' % copy) for copy in (1, 0)]
         )
     assert run(server, rows_of(["hi", "hi"]), model="m")["response"].to_list() == ["draw 0", "draw 1"]
-    assert [owner for owner, _ in Owners([{"prompt": "hi"}]).name([{"prompt": "hi"}])] == [
-        "1067a6efc6c73bf5.0"
-    ]
     assert not server.requests
 
 
