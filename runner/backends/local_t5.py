@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..pool.hardware import processor_has
 from ..t5.first_token import first_states
 from ..t5.integers import use_integers
 from ..t5.network import T5, load_tokenizer
@@ -23,7 +24,8 @@ class T5Network:
         self.device = torch.device(device)
         self.ends = {self.model.end}
         self._mixed = precision == "bfloat16"
-        if integers and self.device.type == "cpu":
+        # A Ray node may lack what the driver has, and without VNNI the integer sums can overflow.
+        if integers and self.device.type == "cpu" and processor_has("avx512_vnni"):
             use_integers(self.model)
         for module in self.model.modules():
             if isinstance(module, torch.nn.Linear):
