@@ -8,6 +8,7 @@ from torch import Tensor
 from ..pool.hardware import processor_has
 from ..t5.first_token import first_states
 from ..t5.integers import use_integers
+from ..t5.layers import narrow_frozen
 from ..t5.network import T5, load_tokenizer
 from ..t5.steps import T5Steps
 
@@ -27,9 +28,7 @@ class T5Network:
         # A Ray node may lack what the driver has, and without VNNI the integer sums can overflow.
         if integers and self.device.type == "cpu" and processor_has("avx512_vnni"):
             use_integers(self.model)
-        for module in self.model.modules():
-            if isinstance(module, torch.nn.Linear):
-                module.to(getattr(torch, precision))
+        narrow_frozen(self.model, getattr(torch, precision))
         self.model.to(device)
 
     def tokenize(self, turns: list[dict[str, str]]) -> list[int]:

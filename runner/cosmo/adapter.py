@@ -52,10 +52,3 @@ def merge(network: nn.Module) -> None:
     for name, module in list(network.named_modules()):
         if isinstance(module, Adapted):
             network.set_submodule(name, module.merged())
-
-
-def narrow_frozen(network: nn.Module, dtype: torch.dtype) -> None:
-    """Keep frozen linear layers in the type that autocast would convert them to at every call."""
-    for module in network.modules():
-        if isinstance(module, nn.Linear) and not module.weight.requires_grad:
-            module.to(dtype)

@@ -18,7 +18,8 @@ from torch import Tensor, distributed
 from torch.nn.utils import clip_grad_norm_
 
 from .. import UsageError, choose_precision
-from . import adapter, checkpoint
+from ..t5.layers import narrow_frozen
+from . import checkpoint
 from .em import ConstrainedEM
 from .recipe import Recipe
 from .triples import Group, load_groups
@@ -95,7 +96,7 @@ class Trainer:
         # No dropout: runs are an epoch or two, and the E-step and the M-step can then share one encoding.
         self.model = self.objective.model.to(self.device).eval()
         if self.mixed:
-            adapter.narrow_frozen(self.model, torch.bfloat16)
+            narrow_frozen(self.model, torch.bfloat16)
         self.parameters = list(checkpoint.trained(self.model).values())
         self.optimizer = torch.optim.AdamW(self.parameters, betas=(0.9, 0.98), fused=True)
 

@@ -106,3 +106,10 @@ def stack(config: dict[str, Any], depth: int, *, decoder: bool) -> Any:
 
     blocks = nn.ModuleList(block(index == 0) for index in range(depth))
     return nn.ModuleDict({"block": blocks, "final_layer_norm": norm()})
+
+
+def narrow_frozen(network: nn.Module, dtype: torch.dtype) -> None:
+    """Keep frozen linear layers in the type that autocast would convert them to at every call."""
+    for module in network.modules():
+        if isinstance(module, nn.Linear) and not module.weight.requires_grad:
+            module.to(dtype)
