@@ -93,6 +93,14 @@ def test_integers_keep_the_odds_and_ignore_the_batch(t5, precision):
         assert chances(rounded, [prompt])[0][best] == pytest.approx(found[best], abs=0.02)
 
 
+def test_a_t5_model_keeps_its_chat_template(t5, tmp_path):
+    for file in weights_folder(T5).iterdir():
+        (tmp_path / file.name).symlink_to(file.resolve())
+    (tmp_path / "chat_template.jinja").write_text("Translate to German: {{ messages[0].content }}</s>")
+    templated = loaded(str(tmp_path))(items(["The door is green."]), max_completion_tokens=8)
+    assert templated == t5(items(["Translate to German: The door is green."]), max_completion_tokens=8)
+
+
 def test_a_t5_model_is_served_without_transformers():
     code = (
         "import sys; from nightmill.backends.local_model import load;"

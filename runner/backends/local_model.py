@@ -1,8 +1,10 @@
 """The `local` backend's side in a pool worker: a hub model that answers batches of chat requests."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -170,11 +172,18 @@ def _choose(logits: Tensor, drafts: list[Draft], decoding: Decoding) -> Tensor:
     return torch.cat(draws).to(logits.device)
 
 
+def _has_chat_template(folder: Path) -> bool:
+    """Only transformers applies one. Older models keep it among the tokenizer's settings."""
+    settings = folder / "tokenizer_config.json"
+    in_settings = settings.exists() and json.loads(settings.read_bytes()).get("chat_template")
+    return bool(in_settings) or (folder / "chat_template.jinja").exists()
+
+
 def load(device: str, name: str, precision: str, integers: bool = False) -> LocalModel:
     """The pool's loader. Batch items are `[messages, seed]`."""
     folder = weights_folder(name)
     try:
-        if is_plain_t5(folder):
+        if is_plain_t5(folder) and not _has_chat_template(folder):
             return LocalModel(T5Network(folder, device, precision, integers=integers))
         from .local_hub import HubNetwork  # importing transformers takes seconds
 
