@@ -8,7 +8,7 @@ import pytest
 
 class SimulatedLoop(asyncio.SelectorEventLoop):
     def __init__(self, monkeypatch):
-        self.now, self.busy = 1000.0, 0.0
+        self.now = 1000.0
         loop = self
 
         class Jumping(selectors.SelectSelector):
@@ -18,7 +18,6 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
 
         super().__init__(Jumping())
         monkeypatch.setattr("time.monotonic", self.time)
-        monkeypatch.setattr("time.thread_time", lambda: self.busy)
 
     def time(self):
         return self.now
@@ -26,7 +25,6 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
     def work(self, seconds):
         """Keep the loop's own thread busy."""
         self.now += seconds
-        self.busy += seconds
 
     def run(self, work):
         with asyncio.Runner(loop_factory=lambda: self) as runner:

@@ -92,10 +92,11 @@ class Client:
         return self
 
     async def _read_queue(self):
-        await asyncio.sleep(0.25)
+        gap = 0.1
         while self.reads_queue:
+            await asyncio.sleep(gap)
+            gap = min(2 * gap, 1)
             self.gate.queue_seen(len(self.server.running), len(self.server.waiting), self._clock())
-            await asyncio.sleep(1)
 
     async def _send(self, row, tokens):
         gate = self.gate

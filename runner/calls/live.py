@@ -22,7 +22,8 @@ from .sockets import Sockets
 _PREFIX_GROUP_ROWS = 512  # rows are reordered only this far, so that none waits for long
 _PROBE_TOKENS = 16  # the least that every model accepts
 _LEARNING_RATE = 0.1  # the guesses at token counts follow about the last ten replies
-_FIRST_QUEUE_LOOK, _QUEUE_LOOK_GAP, _QUEUE_LOOKS_MISSED = 0.25, 1.0, 5
+# Seconds between looks at the server's queue: short while the first requests go out, and then ever longer.
+_FIRST_QUEUE_GAP, _QUEUE_GAP, _QUEUE_LOOKS_MISSED = 0.1, 1.0, 5
 _SHORTEST_CONTEXT = 256  # a server that cuts a prompt leaves at least this many tokens of it
 _THE_JOBS_TOO = ("model", "service_tier", "response_format")  # besides its request parameters
 
@@ -207,14 +208,14 @@ class LiveSender:
         return await asyncio.shield(self._rejects_job[error.parameter])
 
     async def _watch_queue(self) -> None:
-        await asyncio.sleep(_FIRST_QUEUE_LOOK)
-        chances = 1  # a server that has never told its queue is not asked again
+        gap, chances = _FIRST_QUEUE_GAP, 1  # a server that has never told its queue is not asked again
         while chances:
+            await asyncio.sleep(gap)
+            gap = min(2 * gap, _QUEUE_GAP)
             if self.gate.in_flight and not self._backend.starting:
                 if queue := await self._backend.queue(self.gate.in_flight):
                     self.gate.queue_seen(*queue, time.monotonic())
                 chances = _QUEUE_LOOKS_MISSED if queue else chances - 1
-            await asyncio.sleep(_QUEUE_LOOK_GAP)
 
     def _learn(self, reply: Reply, guess: float, latency: float) -> None:
         self._accepted_any = True

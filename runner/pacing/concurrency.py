@@ -13,20 +13,15 @@ from .pace import Pace
 # Four times what vLLM runs at once on an H100 by default, so that several replicas are kept busy too.
 DEFAULT_CEILING = 4096
 
-_START = 8  # within a second's burst of all but the lowest rate limits
-# Silence may be a slow reply or a queue. It is first given time to turn into a reply, which says more.
-_SILENCE_SECONDS = 0.25
+_FEWEST = 8  # so that a few unusually slow replies cannot bring a run down to one at a time
 _BLIND_RATE = 0.8  # before any reply, assume that the server clears nearly a request a second
 _MOST_BLIND = 500  # Ollama refuses past 512
 # A rise is spread out, so that a refusal is back before many more are sent. Each number is the rise in a
 # second, as a multiple of the requests in flight. The second is for while a low limit may yet turn up.
-_RISE, _CAREFUL_RISE = 25.0, 7.0
+_RISE, _CAREFUL_RISE = 50.0, 7.0
 _PAST_LOW_LIMITS = 256  # a limit that lets this many in is high, and a few refusals are a small share of it
-_LEAST_RISE = 300.0  # requests a second, so that the first few cost no time to speak of
+_LEAST_RISE = 120.0  # requests a second: the first few cost little time, and few are out when one is refused
 _RISE_SLACK = 0.001  # makes up for a timer's tick, but not for a busy event loop, which reads refusals late
-# Once replies take half as long again and our own thread is mostly busy, they are waiting for us, and more
-# connections would only cost memory. That is checked each tenth of a second, once memory could matter.
-_DELAYED, _BUSY, _BUSY_SECONDS, _FEW_CONNECTIONS = 1.5, 0.6, 0.1, 256
 
 # The mean wait that we allow ourselves. The longest replies are several times the mean, and must fit too.
 _WAIT_SHARE = 1 / 8
@@ -80,15 +75,14 @@ class Concurrency:
         self._timeout = timeout
         self._ceiling = min(asked or DEFAULT_CEILING, most_sockets)
         self._blind_limit = max(2, min(int(_BLIND_RATE * timeout), _MOST_BLIND))
-        self._start = min(_START, self._blind_limit)
-        self._limit = float(asked or self._start)
+        self._fewest = min(_FEWEST, self._blind_limit)
+        self._limit = float(asked or self._fewest)
         self._stated_limit = math.inf
         self._full_queue = FullQueue()
         self.speed = Speed()
-        self._silence_ends = math.inf
+        self._is_blind = True  # until the first reply or timeout
         self._lowered_at = 0.0
         self._late_in_a_row = 0
-        self._busy_check = 0.0, 0.0, 0, 0  # the last one's time, CPU time, replies and peak
 
     @property
     def limit(self) -> int:
@@ -96,9 +90,7 @@ class Concurrency:
         return min(self.limit_at(time.monotonic()), self._asked or self.peak)
 
     def limit_at(self, now: float) -> int:
-        limit = self._limit
-        if now >= self._silence_ends:
-            limit = max(limit, self._blind_limit)
+        limit = max(self._limit, self._blind_limit) if self._is_blind else self._limit
         return int(min(limit, self._stated_limit, self._full_queue.limit(now), self._ceiling))
 
     def reason(self, now: float) -> str:
@@ -110,21 +102,12 @@ class Concurrency:
             return "the limit on open files" if files else f"the default --concurrency of {limit:,}"
         return "the server's full queue" if limit == self._full_queue.limit(now) else "the server's speed"
 
-    def next_change(self, now: float) -> float:
-        """When the limit may rise even if no reply comes."""
-        return self._silence_ends if now < self._silence_ends else math.inf
-
     def sent(self, in_flight: int, now: float) -> None:
         if in_flight <= self.peak:
             return
-        if not self.ramp.due:
-            self._silence_ends = now + _SILENCE_SECONDS
         self.peak = in_flight
-        if in_flight >= self._limit:
-            self.ramp.rate = _CAREFUL_RISE * in_flight
-        else:
-            is_safe = self._asked or in_flight > _PAST_LOW_LIMITS
-            self.ramp.rate = max(_LEAST_RISE, (_RISE if is_safe else _CAREFUL_RISE) * in_flight)
+        rise = _RISE if self._asked or in_flight > _PAST_LOW_LIMITS else _CAREFUL_RISE
+        self.ramp.rate = max(_LEAST_RISE, self._asked or 0, rise * in_flight)
         self.ramp.spend(1, now)
 
     def limits_stated(self) -> None:
@@ -136,7 +119,7 @@ class Concurrency:
             return
         if waiting:
             reserve = _STATED_QUEUE_SECONDS * self.speed.replies_a_second
-            self._stated_limit = max(self._start, 2 * running + reserve)
+            self._stated_limit = max(self._fewest, 2 * running + reserve)
         else:
             self._stated_limit = math.inf
         if waiting < running and self.speed.latency < self._target_latency():
@@ -146,10 +129,8 @@ class Concurrency:
         self._end_silence()
         self.speed.add(max(1, output_tokens), sent_at, now)
         self._full_queue.answered()
-        if now > self._busy_check[0] + _BUSY_SECONDS and self.peak > _FEW_CONNECTIONS and not self._asked:
-            self._hold_if_busy(now)
         target = self._target_latency()
-        fitting = max(self._start, self.speed.replies_a_second * target)  # Little's law
+        fitting = max(self._fewest, self.speed.replies_a_second * target)  # Little's law
         self._late_in_a_row = self._late_in_a_row + 1 if now - sent_at > _LATE * target else 0
         if fitting > self._limit or self._late_in_a_row >= _LATE_IN_A_ROW:
             self._limit = fitting
@@ -176,17 +157,9 @@ class Concurrency:
     def overloaded(self, number: int, in_flight: int, now: float) -> None:
         self._full_queue.refused(number, in_flight, now)
 
-    def _hold_if_busy(self, now: float) -> None:
-        (then, cpu, replies, peak), speed = self._busy_check, self.speed
-        self._busy_check = now, time.thread_time(), speed.replies, self.peak
-        busy = self._busy_check[1] - cpu > _BUSY * (now - then)
-        only_connecting = self.peak - peak > speed.replies - replies
-        if busy and not only_connecting and speed.latency > _DELAYED * speed.unqueued_latency:
-            self.ramp.due = now + min(2 * (now - then), 1.0)  # past the next check, but never for long
-
     def _end_silence(self) -> None:
-        if self._silence_ends < math.inf:
-            self._limit, self._silence_ends = max(self._limit, self.peak), math.inf
+        if self._is_blind:
+            self._limit, self._is_blind = max(self._limit, self.peak), False
 
     def _target_latency(self) -> float:
         unqueued, replies = self.speed.unqueued_latency, self.speed.replies

@@ -23,6 +23,9 @@ _TIMER_SECONDS = 0.001  # uvloop rounds a shorter wait down to none, which would
 _LONGEST_SLEEP = 60.0  # an alarm needs a finite time
 # A sliding window loses a timer's lateness each time round: about 1% of this, yet too short for a burst.
 _THROTTLE_SECONDS = 0.08
+# When our own thread is the bottleneck, this keeps a turn of the loop short. Replies are then read on time,
+# each request's objects stay in the processor's cache, and no connections open that would only wait for us.
+_ADMITTED_A_TURN = 32
 _LONG_WAIT = 5.0  # a wait that a person would wonder about
 _LEAST_TOKEN_SCALE = 0.02  # an output cap that the server does not charge may be fifty times the prompt
 _USUAL_OUTPUT = 256  # a paragraph or two, until there are replies to go by
@@ -158,7 +161,7 @@ class Gate:
             self._stated[unit].observe(allowance, getattr(ticket, unit), meter.total, now)
 
     async def _dispatch(self) -> None:
-        loop = asyncio.get_running_loop()
+        loop, admitted = asyncio.get_running_loop(), 0
         while self._waiting:
             now = time.monotonic()
             if (due := self._due(now)) > now:
@@ -176,6 +179,8 @@ class Gate:
                 if not turn.done():
                     turn.set_result(self._admit(self._weights(*tokens), now))
                     break
+            if not (admitted := (admitted + 1) % _ADMITTED_A_TURN):
+                await asyncio.sleep(0)
         self._dispatcher = None
 
     def _weights(self, input_tokens: float, output_tokens: float) -> dict[str, float]:
@@ -200,7 +205,7 @@ class Gate:
         concurrency = self.concurrency
         if self.in_flight >= concurrency.limit_at(now):
             self._reason, self._reason_ends = concurrency.reason(now), 0.0
-            return concurrency.next_change(now)
+            return math.inf
         slowest, due = concurrency.ramp, concurrency.ramp.due if self.in_flight >= concurrency.peak else now
         for pace in self._paces:
             if pace.due > due:

@@ -22,18 +22,35 @@ _FEW_REQUESTS, _FIRST_STEP_IF_UNSURE = 8, 0.04
 # Refusals count as evidence once they exceed chance by this many. Slowing down for nothing costs most when
 # there is no pace yet, and is likeliest when the server is known to refuse at random.
 _EXCESS_PACED, _EXCESS_UNPACED, _EXCESS_NOISY = 1.5, 5, 8
+_NOISY = 0.1  # the share of random refusals from which the last of those holds in full
 _CHANCE, _NOISE_MARGIN = 0.01, 1.5  # the share that is put down to chance, and the margin on measured noise
 _RUN = 3  # so many in a row are evidence at once, as an empty bucket refuses everything
 _LONG_RUN = 6  # and so many are too many even for a server that refuses at random
-_FALLS_THAT_MEAN_NOISE, _FALL = 3, 0.98  # a real limit seldom gives a lower estimate three times running
-_NOISE_SECONDS, _MOST_NOISE = 120, 0.3  # look again after two minutes; more than 30% is no accident
+
+_NOISE_MEMORY = 200  # requests; enough for a share of a few in a hundred to show
+_NOISE_BEGINS, _NOISE_ENDS = 5, 2  # refusals among those. A limit that drops causes fewer than the first.
+_MOST_NOISE = 0.4  # more is no accident, but an estimate that is too high
+
+
+class _Noise:
+    """The share of requests that are refused although the pace is below the estimate."""
+
+    def __init__(self) -> None:
+        self.share = self._sent = self._refused = 0.0
+
+    def add(self, sent: int, refused: int) -> None:
+        if sent > 0 and refused <= _MOST_NOISE * sent:
+            kept = math.exp(-sent / _NOISE_MEMORY)
+            self._sent, self._refused = kept * self._sent + sent, kept * self._refused + refused
+            is_real = self._refused >= (_NOISE_ENDS if self.share else _NOISE_BEGINS)
+            self.share = self._refused / self._sent if is_real else 0.0
 
 
 class InferredLimit:
     """Between two refusals the bucket was empty at both ends, so what got through in between is the limit.
 
     The pace drops just below that and then creeps up, ever faster, to notice a limit that has risen.
-    Refusals that keep coming however far the pace drops are no limit at all, and their share is ignored.
+    What is refused while the pace is below the estimate is noise, and that share of refusals is ignored.
     """
 
     def __init__(self, unit: str) -> None:
@@ -45,9 +62,8 @@ class InferredLimit:
         self._refused_count, self._refused_weight, self._excess = 0, 0.0, 0.0
         self._estimate, self._pause = math.inf, 0.0
         self._step_began, self._step = self._cut, _FIRST_STEP
-        self._falling: list[tuple[int, int]] = []
-        self._falls_needed = _FALLS_THAT_MEAN_NOISE
-        self._noise, self._noise_ends = 0.0, 0.0
+        self._last_below = self._refused_below = 0  # of the requests that were sent below the estimate
+        self._noise = _Noise()
 
     def sent(self, mark: Mark) -> None:
         self._recent.append(mark)
@@ -55,6 +71,8 @@ class InferredLimit:
             if mark.time - self._seconds[-1].time > 1:
                 self._seconds.append(mark)
             return
+        if self.pace.rate <= self._estimate:
+            self._last_below = mark.number
         waited, requests = mark.time - self._step_began.time, mark.number - self._step_began.number
         searching = self._step >= _FIRST_STEP_IF_UNSURE and waited > _SEARCH_STEP
         if waited > _SHORTEST_STEP and (requests >= _STEP_REQUESTS or searching):
@@ -64,18 +82,15 @@ class InferredLimit:
             self._step_began, self.pace.held_back, self.pace.slack = mark, False, _SLACK
 
     def refused(self, mark: Mark, hint: float, now: float) -> None:
-        if mark.number <= self._cut.number or not self._is_evidence(mark, now):
+        if mark.number <= self._cut.number or not self._is_evidence(mark):
             return
         sent, refused, start = mark.number - self._cut.number, self._refused_count, self._cut
         accepted = mark.total - start.total - self._refused_weight
         self._step = _FIRST_STEP
         if self.pace.rate == math.inf:
-            if now < self._noise_ends and self._is_run(_LONG_RUN):
-                self._noise_ends = 0.0  # it was a limit after all
-                if sent - refused < _FEW_REQUESTS:  # and we had found it, so ask for more evidence next time
-                    self._falls_needed, self.pace.rate = 2 * _FALLS_THAT_MEAN_NOISE, self._estimate
-            if self.pace.rate == math.inf:
-                self.pace.rate = self._estimate = self._first_estimate(mark, now)
+            if self._estimate == math.inf or sent - refused >= _FEW_REQUESTS:  # else we had found it before
+                self._estimate = self._first_estimate(mark, now)
+            self.pace.rate = self._estimate
             self.pace.due = now + mark.weight / self.pace.rate
         elif refused >= sent:
             self._pause = min(max(2 * self._pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
@@ -84,12 +99,18 @@ class InferredLimit:
             self._pause = 0.0
             seconds = max(mark.time - start.time, 1e-3)
             least = min(_DEEPEST_CUT * self.pace.rate, (accepted + 2 * mark.weight) / seconds)
-            self._lower(max(accepted / seconds, least), sent, refused, now)
+            self._estimate = min(max(accepted / seconds, least), self.pace.rate)
+            self.pace.rate = self._estimate * _BELOW_ESTIMATE
+            was_noisy = self._noise.share
+            self._noise.add(min(self._last_below, mark.number) - start.number, self._refused_below)
+            if self._noise.share and not was_noisy:  # then there may be no limit at all
+                self.pace.rate = math.inf
+                self._seconds.extend([self._recent[-1]] * 2)
             if sent - refused < _FEW_REQUESTS:
                 self._step = _FIRST_STEP_IF_UNSURE
         self._cut = self._step_began = self._recent[-1]._replace(time=now)
         self.pace.slack = _SLACK_AFTER_CUT
-        self._refused_count, self._refused_weight, self._excess = 0, 0.0, 0.0
+        self._refused_count, self._refused_below, self._refused_weight, self._excess = 0, 0, 0.0, 0.0
 
     def _first_estimate(self, mark: Mark, now: float) -> float:
         if not self._is_run(_RUN) and max(self._refused) - min(self._refused) >= 2 * _LONG_RUN:
@@ -103,26 +124,14 @@ class InferredLimit:
         last = sorted(self._refused)[-length:]
         return len(last) == length and last[-1] - last[0] < length
 
-    def _is_evidence(self, mark: Mark, now: float) -> bool:
+    def _is_evidence(self, mark: Mark) -> bool:
         """Count a refusal. True once there are more than chance explains (a cumulative-sum test)."""
-        noise = self._noise if now < self._noise_ends else 0.0
-        gap = max(1, mark.number - max(self._refused, default=0))
+        noise, gap = self._noise.share, max(1, mark.number - max(self._refused, default=0))
+        self._refused_below += mark.number <= self._last_below
         self._refused.append(mark.number)
         self._refused_count += 1
         self._refused_weight += mark.weight
         self._excess = max(0.0, self._excess - gap * (_CHANCE + _NOISE_MARGIN * noise)) + 1
-        if noise:
-            return self._excess > _EXCESS_NOISY or self._is_run(_LONG_RUN)
-        if self.pace.rate < math.inf:
-            return self._excess > _EXCESS_PACED
-        return self._excess > _EXCESS_UNPACED or self._is_run(_RUN)
-
-    def _lower(self, estimate: float, sent: int, refused: int, now: float) -> None:
-        # A real limit gives the same estimate each time, where random refusals give ever lower ones.
-        self._falling = [] if estimate > _FALL * self._estimate else [*self._falling, (sent, refused)]
-        self._estimate = min(estimate, self.pace.rate)
-        self.pace.rate = self._estimate * _BELOW_ESTIMATE
-        if len(self._falling) >= self._falls_needed:
-            all_sent, all_refused = map(sum, zip(*self._falling, strict=True))
-            self._noise, self._noise_ends = min(all_refused / all_sent, _MOST_NOISE), now + _NOISE_SECONDS
-            self.pace.rate, self._falling = math.inf, []
+        quiet = _EXCESS_PACED if self.pace.rate < math.inf else _EXCESS_UNPACED
+        needed = quiet + (_EXCESS_NOISY - quiet) * min(1.0, noise / _NOISY)
+        return self._excess > needed or self._is_run(_LONG_RUN if noise else _RUN)

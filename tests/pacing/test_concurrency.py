@@ -13,6 +13,7 @@ from support import numbered, rows_of
 
 import nightmill
 from nightmill.backends.faults import Fault, FaultKind, classify
+from nightmill.pacing.concurrency import DEFAULT_CEILING
 from nightmill.pacing.gate import Gate
 
 
@@ -37,9 +38,14 @@ def test_a_batching_server_is_kept_as_busy_as_by_a_bare_loop(
     lengths = reply_lengths(4000, seats, median, sigma)
     best = simulate(bare_loop(BatchingServer(seats, step, per_request), lengths, seats))
     client = run(BatchingServer(seats, step, per_request), lengths, reads_queue=reads_queue)
-    # Replies of one length say nothing until the first is done, and only the server's queue tells sooner.
-    assert best / client.seconds >= (0.95 if sigma or reads_queue else 0.94)
+    assert best / client.seconds >= 0.95
     assert not client.faults
+
+
+def test_a_server_with_no_queue_is_filled_early_in_a_short_run():
+    lengths = reply_lengths(12_000, 0)
+    best = simulate(bare_loop(BatchingServer(10**6, 0.005, 0), lengths, DEFAULT_CEILING))
+    assert best / run(BatchingServer(10**6, 0.005, 0), lengths).seconds >= 0.95
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -142,12 +148,12 @@ def test_random_overload_does_not_slow_us_down():
 
 
 def test_an_explicit_concurrency_is_reached_before_any_reply():
-    server = BatchingServer(10**6, step=0.3, per_request=0)
+    server = BatchingServer(10**6, step=0.1, per_request=0)
     client = run(server, [1] * 1000, concurrency=1000)
     assert client.peak == 1000
 
 
-@pytest.mark.parametrize(("latency", "most"), [(0.001, 1000), (0.2, 4000)])
+@pytest.mark.parametrize(("latency", "most"), [(0.001, 300), (0.2, 2000)])
 def test_connections_stop_rising_when_our_own_process_is_the_bottleneck(latency, most):
     class Busy(Client):
         async def _exchange(self, tokens):

@@ -61,7 +61,7 @@ def test_another_program_on_the_same_key_is_followed(stated, before, after):
     bucket.others = before
     world = World(bucket).run(60, change=(20, setattr, bucket, "others", after))
     assert world.used(35, 60) >= 0.9 * (100 - after)
-    assert world.refused_share < 0.05
+    assert world.refused_share < 0.03
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -71,11 +71,12 @@ def test_random_refusals_do_not_slow_the_run_to_a_crawl(noise, seed):
     assert world.used(15, 30) >= 0.7 * 100 / 0.5
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_real_limit_is_still_found_among_random_refusals(seed):
-    world = World(TokenBucket("requests", 3000, stated=False), noise=0.05, seed=seed).run(120)
-    assert world.used(0, 120) >= 0.8 * 50
-    assert world.refused_share < 0.15
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(("limit", "noise", "use"), [(3000, 0.05, 0.9), (600, 0.1, 0.8)])
+def test_a_real_limit_is_still_found_among_random_refusals(limit, noise, use, seed):
+    world = World(TokenBucket("requests", limit, stated=False), noise=noise, seed=seed).run(120)
+    assert world.used(0, 120) >= use * limit / 60
+    assert world.refused_share < 2 * noise
 
 
 @pytest.mark.parametrize("states_period", [True, False])
