@@ -26,8 +26,11 @@ _LEARNING_RATE = 0.1  # the guesses at token counts follow about the last ten re
 _FIRST_QUEUE_GAP, _QUEUE_GAP, _QUEUE_LOOKS_MISSED = 0.1, 1.0, 5
 _SHORTEST_CONTEXT = 256  # a server that cuts a prompt leaves at least this many tokens of it
 _THE_JOBS_TOO = ("model", "service_tier", "response_format")  # besides its request parameters
+# A request keeps its place until its answer is stored, so that a slow store cannot pile up answers for a kill
+# to lose. This share may pass theirs on sooner, which covers the few milliseconds that a commit takes.
+_UNSAVED_SHARE = 1 / 16
 
-# Stores a reply. Until it has, the request counts as in flight.
+# Stores a reply.
 Keep = Callable[[Request, Reply], Awaitable[None]]
 
 
@@ -62,7 +65,7 @@ class LiveSender:
         self._rejects_job: dict[str, asyncio.Task[bool]] = {}
         self._watching: asyncio.Task[None] | None = None
         self._tokens_per_guess, self._usual_output = 1.0, 64.0
-        self._newest_row = 0
+        self._newest_row = self._unsaved = 0
         self._accepted_any = False
 
     def halt(self) -> None:
@@ -104,34 +107,31 @@ class LiveSender:
             gate.leave()
             await self.health.check()
         self._watching = self._watching or asyncio.create_task(self._watch_queue())
-        sent_at = time.monotonic()
-
-        async def take(reply: Reply, limits: Limits, sent_at: float) -> None:
-            gate.answered(ticket, limits, reply.output_tokens, sent_at, time.monotonic())
-            if _was_cut(text, reply):
-                raise BadPrompt(
-                    f"the server read only {reply.input_tokens:,} tokens of a prompt of {len(text):,} "
-                    "characters, so it cut the prompt. Give the server a longer context."
-                )
-            self._learn(reply, guess, time.monotonic() - sent_at)
-            await keep(request, reply)
-
+        has_left = False
         try:
-            return await self._exchange(request, take, has_media=bool(media))
+            reply, limits, sent_at = await self._exchange(request, has_media=bool(media))
+            now = time.monotonic()
+            gate.answered(ticket, limits, reply.output_tokens, sent_at, now)
+            _refuse_if_cut(text, reply)
+            self._learn(reply, guess, now - sent_at)
+            if has_left := self._unsaved < int(_UNSAVED_SHARE * gate.in_flight):
+                self._unsaved += 1
+                gate.leave()
+            await keep(request, reply)
+            return reply
         except Fault as fault:
             if not self._wire.retries.is_too_long(fault):  # that may be this row's alone
-                gate.failed(ticket, fault, fault.limits, sent_at, time.monotonic())
+                gate.failed(ticket, fault, fault.limits, ticket.requests.time, time.monotonic())
             raise
         finally:
-            gate.leave()
+            self._wire.out.pop(id(request), None)
+            if has_left:
+                self._unsaved -= 1
+            else:
+                gate.leave()
 
-    async def _exchange(
-        self,
-        request: Request,
-        take: Callable[[Reply, Limits, float], Awaitable[None]] | None = None,
-        *,
-        has_media: bool = False,
-    ) -> Reply:
+    async def _exchange(self, request: Request, *, has_media: bool = False) -> tuple[Reply, Limits, float]:
+        """With the time at which it was sent. The caller takes the request out of `wire.out`."""
         backend, wire = self._backend, self._wire
         async with wire.sockets.slot(has_media=has_media):
             bound = await wire.budget.reserve(backend, request)
@@ -151,17 +151,11 @@ class LiveSender:
                 if bound.stated:
                     wire.budget.learn(backend, request.model, bound.stated, cost or 0.0)
             except BaseException as error:
-                wire.out.pop(id(request), None)
                 wire.budget.settle(bound, cost if _may_be_billed(error) else 0.0)
                 raise
-            try:
-                wire.budget.settle(bound, cost)
-                self.health.outage.answered(sent_at, time.monotonic())
-                if take:
-                    await take(reply, limits, sent_at)
-            finally:
-                del wire.out[id(request)]
-        return reply
+        wire.budget.settle(bound, cost)
+        self.health.outage.answered(sent_at, time.monotonic())
+        return reply, limits, sent_at
 
     async def _send_adapting(self, request: Request, encoded: Any) -> tuple[Reply, Limits]:
         try:
@@ -189,7 +183,10 @@ class LiveSender:
             parameters = like.parameters if is_capped else {**like.parameters, OUTPUT_CAPS[0]: _PROBE_TOKENS}
             probe = replace(like, messages=[{"role": "user", "content": text}], parameters=parameters)
         await self._backend.ready()
-        await self._exchange(probe)
+        try:
+            await self._exchange(probe)
+        finally:
+            self._wire.out.pop(id(probe), None)
 
     async def _is_the_jobs(self, error: BadParameter, request: Request) -> bool:
         """Whether the parameter is rejected whatever the prompt, so that no row could pass."""
@@ -231,9 +228,11 @@ def _may_be_billed(error: BaseException) -> bool:
     return isinstance(error, ReplyTooLarge) or not isinstance(error, RowError | RunStopped | UsageError)
 
 
-def _was_cut(text: str, reply: Reply) -> bool:
-    """Whether the server counted fewer tokens than the prompt can have: about one a word, at the least."""
+def _refuse_if_cut(text: str, reply: Reply) -> None:
+    """If the server counted fewer tokens than the prompt can have: about one a word, at the least."""
     counted = reply.input_tokens
-    if counted < _SHORTEST_CONTEXT or counted > len(text) / 5:
-        return False
-    return counted < 0.9 * len(text.split())
+    if _SHORTEST_CONTEXT <= counted <= len(text) / 5 and counted < 0.9 * len(text.split()):
+        raise BadPrompt(
+            f"the server read only {counted:,} tokens of a prompt of {len(text):,} "
+            "characters, so it cut the prompt. Give the server a longer context."
+        )
