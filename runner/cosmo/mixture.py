@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .. import weights_folder
 from ..models.t5.network import is_plain_t5, load_tokenizer
 from ..models.t5.tokens import Tails
+from ..models.t5.word_cache import WordCache
 from . import adapter
 from .relations import source_text
 from .t5 import LatentT5
@@ -40,6 +41,7 @@ class Mixture(nn.Module):
         super().__init__()
         self.about = about
         self.network, self.tokenizer = load_base(about["base"])
+        self._words = WordCache(self.tokenizer) if isinstance(self.network, LatentT5) else None
         adapter.attach(self.network, about["rank"])
         self.latents = nn.Parameter(0.2 * torch.randn(about["latents"], self.network.embeddings.shape[1]))
         self.latent_scale = float(self.network.embeddings.detach().std())
@@ -57,7 +59,8 @@ class Mixture(nn.Module):
 
     def source_tokens(self, head: str, relation: str) -> list[int]:
         """A long input loses its start: the relation is at the end."""
-        ids: list[int] = self.tokenizer.encode(source_text(head, relation)).ids
+        text = source_text(head, relation)
+        ids: list[int] = self._words.encode(text) if self._words else self.tokenizer.encode(text).ids
         return ids[-MAX_SOURCE_TOKENS:]
 
     def opener(self, relation: str) -> str:

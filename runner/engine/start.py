@@ -1,7 +1,6 @@
 """Starting, resuming and planning a run: what the command line and the Python API both call."""
 
 import errno
-import gc
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
@@ -15,6 +14,7 @@ from ..spec.job import Job
 from ..spec.job_file import read_job
 from ..spec.resolve import new_job, saved_job
 from ..tables.sources import Source
+from .collector import seldom_collecting
 from .folder.locations import StoreChoice, relocated, require_code
 from .folder.origin import edit_notices, origin_of
 from .folder.prepare import Claim, Input, claimed, saved, with_store
@@ -28,14 +28,12 @@ from .run import Run
 JobName = str | Path | JobFunction
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# A window of rows is many short-lived objects with few cycles, and the default collects far too often.
-_COLLECTOR_THRESHOLDS = (200_000, 20, 100)
 
 
 async def start(job_name: JobName, source: Source, flags: Mapping[str, Any], watcher: Watcher) -> Progress:
     job, claim = await _job(job_name, source, flags)
     async with AsyncExitStack() as held:
-        held.enter_context(_seldom_collecting())
+        held.enter_context(seldom_collecting())
         with writing():
             job, folder = await held.enter_async_context(claimed(job, _input(source, flags), claim))
         return await _execute(job, folder, watcher, claim.notices)
@@ -44,7 +42,7 @@ async def start(job_name: JobName, source: Source, flags: Mapping[str, Any], wat
 async def resume(path: Path, flags: Mapping[str, Any], watcher: Watcher) -> Progress:
     folder = RunFolder(path)
     folder.read_spec()  # before the lock makes files in a folder that is no run
-    with _seldom_collecting(), ExitStack() as held:
+    with seldom_collecting(), ExitStack() as held:
         with writing():
             held.enter_context(folder.locked())
         spec = relocated(folder.read_spec(), folder, trusted=bool(flags.get("trust")))
@@ -98,12 +96,3 @@ async def _execute(job: Job, folder: RunFolder, watcher: Watcher, notices: list[
         for notice in notices:
             log.info("%s", notice)
         return await Run(job, folder, watcher, log).execute()
-
-
-@contextmanager
-def _seldom_collecting() -> Iterator[None]:
-    with ExitStack() as stack:
-        if 0 < gc.get_threshold()[0] < _COLLECTOR_THRESHOLDS[0]:
-            stack.callback(gc.set_threshold, *gc.get_threshold())
-            gc.set_threshold(*_COLLECTOR_THRESHOLDS)
-        yield

@@ -6,8 +6,9 @@ import itertools
 import math
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 from asyncio_throttle import Throttler  # type: ignore[attr-defined]
 
 from ..backends.faults import Fault, FaultKind
@@ -32,7 +33,7 @@ _USUAL_OUTPUT = 256  # a paragraph or two, until there are replies to go by
 _REFUSED_PAUSE = 0.25  # keeps us from running through every waiting row while a server takes none at all
 
 
-class Ticket(NamedTuple):
+class Ticket(msgspec.Struct, frozen=True, gc=False):
     """A request's place among those that were sent, in each unit that a server may limit."""
 
     requests: Mark

@@ -3,6 +3,8 @@
 import math
 from collections import deque
 
+from msgspec.structs import replace
+
 from .pace import Mark, Pace
 
 _BELOW_ESTIMATE = 0.95  # lets the bucket refill a little before we try for more
@@ -108,7 +110,7 @@ class InferredLimit:
                 self._seconds.extend([self._recent[-1]] * 2)
             if sent - refused < _FEW_REQUESTS:
                 self._step = _FIRST_STEP_IF_UNSURE
-        self._cut = self._step_began = self._recent[-1]._replace(time=now)
+        self._cut = self._step_began = replace(self._recent[-1], time=now)
         self.pace.slack = _SLACK_AFTER_CUT
         self._refused_count, self._refused_below, self._refused_weight, self._excess = 0, 0, 0.0, 0.0
 

@@ -1,12 +1,13 @@
 """Even spacing of requests or tokens."""
 
 import math
-from typing import NamedTuple
+
+import msgspec
 
 _TIMER_SLACK = 0.02  # covers a timer that fires late, and is too short to make a burst
 
 
-class Mark(NamedTuple):
+class Mark(msgspec.Struct, frozen=True, gc=False):
     """One request as a pace saw it: when it left, its weight, its number, and the weight of all up to it."""
 
     time: float

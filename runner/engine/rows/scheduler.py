@@ -15,6 +15,7 @@ from ...spec.job import Job
 from ...store.row_index import RowIndex
 from ...tables.parts import Outcome
 from ...tables.staging import StagedInput
+from ..collector import make_room_for
 from ..context.context import Context
 from ..context.row_calls import RowCalls, Shared
 from ..context.tally import Tally
@@ -95,6 +96,7 @@ class Scheduler:
     def _resize(self) -> None:
         """The window follows what the servers and the pool can take, within what memory should hold."""
         self._most_calls = max(_SMALLEST_WINDOW, self._wanted_calls())
+        make_room_for(self._most_calls)
         self._most_rows = min(self._most_calls, max(16, _WINDOW_BYTES // max(1, self._staged.row_size)))
 
     def _items(self) -> Iterator[tuple[int, str, int, Row]]:

@@ -84,9 +84,11 @@ class Norm(nn.RMSNorm):
     """Hands on the type that the linear layers compute in, while the residual stream stays float32."""
 
     def forward(self, x: Tensor) -> Tensor:
-        # Two passes over the states, where torch's own takes four on a CPU.
-        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
-        normed: Tensor = (x * (mean_square + self.eps).rsqrt()).mul_(self.weight)
+        if x.is_cpu:  # two passes over the states, where torch's own takes four. On a GPU that is one kernel.
+            mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
+            normed: Tensor = (x * (mean_square + self.eps).rsqrt()).mul_(self.weight)
+        else:
+            normed = super().forward(x)
         kind = x.device.type
         return normed.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else normed
 
