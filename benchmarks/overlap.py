@@ -1,26 +1,27 @@
 """`populate` with a remote judge, against each of its halves alone.
 
-The server is set to match the pool, which is the hardest case. The pool has every core, as by default, and
-then all but one, which leaves room for the driver and the server. CosMo has the small weights: the faster
-the pool, the more the driver's own work shows.
+The server is set to match the pool, which is the hardest case. After the defaults come the small weights: the
+faster the pool, the more the driver's own work shows. Last, the pool leaves a core to the driver and server.
 """
+
+import itertools
 
 import polars as pl
 from harness import COMMAND, made_up_events, measure, scratch, serving
 
 from nightmill.models.hardware import usable_cores
 
-SIZES, CONCURRENCY = (100, 1000), 200
+CONCURRENCY = 200
 
 
-def compare(events: int, cores: int) -> None:
+def compare(weights: str, events: int, cores: int) -> None:
     with scratch() as folder:
         pl.DataFrame({"head": made_up_events(events)}).write_csv(folder / "in.csv")
 
         def seconds(job: str, out: str, cache: str, *flags: object) -> float:
             command = [COMMAND, "run", job, "--input", "in.csv", "--out", out, "--cache", cache, *flags]
             return measure(
-                [*command, "--workers", cores, "--set", "weights=small"], folder, OMP_NUM_THREADS="1"
+                [*command, "--workers", cores, "--set", f"weights={weights}"], folder, OMP_NUM_THREADS="1"
             ).seconds
 
         generating = seconds("generate", "tails", "halves")
@@ -33,13 +34,14 @@ def compare(events: int, cores: int) -> None:
         assert table["head"].n_unique() == events
         assert table["baseline"].all()
     print(
-        f"Pool of {cores}, {events} events, {triples:,} triples: "
+        f"weights={weights}, pool of {cores}, {events} events, {triples:,} triples: "
         f"generating {generating:.1f} s, judging {judging:.1f} s, "
         f"both {both:.1f} s, which is {both / max(generating, judging):.2f} times the slower half"
     )
 
 
 if __name__ == "__main__":
-    for pool in dict.fromkeys((usable_cores(), max(1, usable_cores() - 1))):
-        for size in SIZES:
-            compare(size, pool)
+    for weights, events in itertools.product(("base", "small"), (100, 1000)):
+        compare(weights, events, usable_cores())
+    for events in (100, 1000):
+        compare("small", events, max(1, usable_cores() - 1))
