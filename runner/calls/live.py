@@ -26,11 +26,8 @@ _LEARNING_RATE = 0.1  # the guesses at token counts follow about the last ten re
 _FIRST_QUEUE_GAP, _QUEUE_GAP, _QUEUE_LOOKS_MISSED = 0.1, 1.0, 5
 _SHORTEST_CONTEXT = 256  # a server that cuts a prompt leaves at least this many tokens of it
 _THE_JOBS_TOO = ("model", "service_tier", "response_format")  # besides its request parameters
-# A request keeps its place until its answer is stored, so that a slow store cannot pile up answers for a kill
-# to lose. This share may pass theirs on sooner, which covers the few milliseconds that a commit takes.
-_UNSAVED_SHARE = 1 / 16
 
-# Stores a reply.
+# Stores a reply. Until it has, the request counts as in flight.
 Keep = Callable[[Request, Reply], Awaitable[None]]
 
 
@@ -65,7 +62,7 @@ class LiveSender:
         self._rejects_job: dict[str, asyncio.Task[bool]] = {}
         self._watching: asyncio.Task[None] | None = None
         self._tokens_per_guess, self._usual_output = 1.0, 64.0
-        self._newest_row = self._unsaved = 0
+        self._newest_row = 0
         self._accepted_any = False
 
     def halt(self) -> None:
@@ -107,16 +104,12 @@ class LiveSender:
             gate.leave()
             await self.health.check()
         self._watching = self._watching or asyncio.create_task(self._watch_queue())
-        has_left = False
         try:
             reply, limits, sent_at = await self._exchange(request, has_media=bool(media))
             now = time.monotonic()
             gate.answered(ticket, limits, reply.output_tokens, sent_at, now)
             _refuse_if_cut(text, reply)
             self._learn(reply, guess, now - sent_at)
-            if has_left := self._unsaved < int(_UNSAVED_SHARE * gate.in_flight):
-                self._unsaved += 1
-                gate.leave()
             await keep(request, reply)
             return reply
         except Fault as fault:
@@ -125,10 +118,7 @@ class LiveSender:
             raise
         finally:
             self._wire.out.pop(id(request), None)
-            if has_left:
-                self._unsaved -= 1
-            else:
-                gate.leave()
+            gate.leave()
 
     async def _exchange(self, request: Request, *, has_media: bool = False) -> tuple[Reply, Limits, float]:
         """With the time at which it was sent. The caller takes the request out of `wire.out`."""
