@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NIGHTMILL_TEST_SERVERS ?= .servers
 BENCHMARKS ?= peers.py batching_server.py "batching_server.py simulated" replicas.py limits.py "pool.py .venv-0.1.0" \
-	overlap.py generate.py check.py pipelines.py cascade.py features.py formats.py batch.py scale.py shapes.py
+	gpu_batches.py overlap.py generate.py check.py pipelines.py cascade.py features.py formats.py batch.py scale.py shapes.py
 
 .PHONY: setup demo test docs soak coverage real-servers bench
 

@@ -8,9 +8,6 @@ from typing import Self
 from .database import NOTE, Database
 from .reader import Reader, store_failed
 
-# While answers stream in, a commit waits this long for more: most of its cost does not depend on its size.
-_GATHER_SECONDS = 0.003
-
 
 class Store:
     def __init__(self, folder: Path) -> None:
@@ -47,9 +44,8 @@ class Store:
         return self.put(key, NOTE)
 
     async def _serve(self) -> None:
+        """What arrives during a commit makes the next. Waiting for more would keep requests' places."""
         while self._writes:
-            if len(self._writes) > 1:
-                await asyncio.sleep(_GATHER_SECONDS)
             writes, waiting, self._writes, self._waiting = self._writes, self._waiting, [], []
             stop = None
             try:
