@@ -134,6 +134,9 @@ class InferredLimit:
         self._refused_count += 1
         self._refused_weight += mark.weight
         self._excess = max(0.0, self._excess - gap * (_CHANCE + _NOISE_MARGIN * noise)) + 1
-        quiet = _EXCESS_PACED if self.pace.rate < math.inf else _EXCESS_UNPACED
-        needed = quiet + (_EXCESS_NOISY - quiet) * min(1.0, noise / _NOISY)
-        return self._excess > needed or self._is_run(_LONG_RUN if noise else _RUN)
+        is_paced = self.pace.rate < math.inf
+        quiet = _EXCESS_PACED if is_paced else _EXCESS_UNPACED
+        if noise:
+            needed = quiet + (_EXCESS_NOISY - quiet) * min(1.0, noise / _NOISY)
+            return self._excess > needed or self._is_run(_LONG_RUN)
+        return self._excess > quiet or (not is_paced and self._is_run(_RUN))
