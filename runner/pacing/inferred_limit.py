@@ -29,8 +29,10 @@ _CHANCE, _NOISE_MARGIN = 0.01, 1.5  # the share that is put down to chance, and 
 _RUN = 3  # so many in a row are evidence at once, as an empty bucket refuses everything
 _LONG_RUN = 6  # and so many are too many even for a server that refuses at random
 
+_FALLS_THAT_MEAN_NOISE, _FALL = 3, 0.98  # a real limit seldom gives a lower estimate three times running
 _NOISE_MEMORY = 200  # requests; enough for a share of a few in a hundred to show
 _NOISE_BEGINS, _NOISE_ENDS = 5, 2  # refusals among those. A limit that drops causes fewer than the first.
+_LARGE = 1.5  # times the mean request. A bucket that is still refilling refuses those at any pace.
 _MOST_NOISE = 0.4  # more is no accident, but an estimate that is too high
 
 
@@ -65,7 +67,7 @@ class InferredLimit:
         self._estimate, self._pause = math.inf, 0.0
         self._step_began, self._step = self._cut, _FIRST_STEP
         self._last_below = self._refused_below = 0  # of the requests that were sent below the estimate
-        self._noise = _Noise()
+        self._noise, self._falls = _Noise(), 0
 
     def sent(self, mark: Mark) -> None:
         self._recent.append(mark)
@@ -90,8 +92,10 @@ class InferredLimit:
         accepted = mark.total - start.total - self._refused_weight
         self._step = _FIRST_STEP
         if self.pace.rate == math.inf:
-            if self._estimate == math.inf or sent - refused >= _FEW_REQUESTS:  # else we had found it before
+            if self._estimate == math.inf:
                 self._estimate = self._first_estimate(mark, now)
+            elif sent - refused >= _FEW_REQUESTS:  # else dropping the pace has shown that it was right
+                self._estimate = max(self._estimate, self._first_estimate(mark, now))
             self.pace.rate = self._estimate
             self.pace.due = now + mark.weight / self.pace.rate
         elif refused >= sent:
@@ -101,18 +105,22 @@ class InferredLimit:
             self._pause = 0.0
             seconds = max(mark.time - start.time, 1e-3)
             least = min(_DEEPEST_CUT * self.pace.rate, (accepted + 2 * mark.weight) / seconds)
-            self._estimate = min(max(accepted / seconds, least), self.pace.rate)
-            self.pace.rate = self._estimate * _BELOW_ESTIMATE
-            was_noisy = self._noise.share
-            self._noise.add(min(self._last_below, mark.number) - start.number, self._refused_below)
-            if self._noise.share and not was_noisy:  # then there may be no limit at all
-                self.pace.rate = math.inf
-                self._seconds.extend([self._recent[-1]] * 2)
+            self._lower(max(accepted / seconds, least), min(self._last_below, mark.number) - start.number)
             if sent - refused < _FEW_REQUESTS:
                 self._step = _FIRST_STEP_IF_UNSURE
         self._cut = self._step_began = replace(self._recent[-1], time=now)
         self.pace.slack = _SLACK_AFTER_CUT
         self._refused_count, self._refused_below, self._refused_weight, self._excess = 0, 0, 0.0, 0.0
+
+    def _lower(self, estimate: float, sent_below: int) -> None:
+        self._falls = 0 if estimate > _FALL * self._estimate else self._falls + 1
+        self._estimate = min(estimate, self.pace.rate)
+        self.pace.rate = self._estimate * _BELOW_ESTIMATE
+        was_noisy = self._noise.share
+        self._noise.add(sent_below, self._refused_below)
+        if not was_noisy and (self._noise.share or self._falls == _FALLS_THAT_MEAN_NOISE):
+            self.pace.rate = math.inf  # there may be no limit at all. If there is one, it soon shows again.
+            self._seconds.extend([self._recent[-1]] * 2)
 
     def _first_estimate(self, mark: Mark, now: float) -> float:
         if not self._is_run(_RUN) and max(self._refused) - min(self._refused) >= 2 * _LONG_RUN:
@@ -129,7 +137,8 @@ class InferredLimit:
     def _is_evidence(self, mark: Mark) -> bool:
         """Count a refusal. True once there are more than chance explains (a cumulative-sum test)."""
         noise, gap = self._noise.share, max(1, mark.number - max(self._refused, default=0))
-        self._refused_below += mark.number <= self._last_below
+        is_large = mark.weight > _LARGE * mark.total / mark.number
+        self._refused_below += mark.number <= self._last_below and not is_large
         self._refused.append(mark.number)
         self._refused_count += 1
         self._refused_weight += mark.weight

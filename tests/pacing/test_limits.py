@@ -71,6 +71,19 @@ def test_random_refusals_do_not_slow_the_run_to_a_crawl(noise, seed):
     assert world.used(15, 30) >= 0.7 * 100 / 0.5
 
 
+@pytest.mark.parametrize("seed", [56, 74, 90, 113])  # with these, most of the first few are refused
+def test_a_run_recovers_from_random_refusals_that_looked_like_a_low_limit(seed):
+    assert World(noise=0.2, latency=0.5, seed=seed).run(60, callers=40).used(30, 60) >= 0.9 * 40 / 0.5
+
+
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_refusals_of_large_requests_are_not_taken_for_random_ones(seed):
+    bucket = TokenBucket("tokens", 400_000, stated=False)
+    world = World(bucket, prompt=uneven_prompt, trip=0.05, latency=1, seed=seed).run(180)
+    assert world.used(0, 180, "tokens") >= 0.98 * 400_000 / 60
+    assert world.refused_share < 0.03
+
+
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize(("limit", "noise", "use"), [(3000, 0.05, 0.9), (600, 0.1, 0.8)])
 def test_a_real_limit_is_still_found_among_random_refusals(limit, noise, use, seed):
