@@ -15,6 +15,7 @@ from ..spec.job_file import read_job
 from ..spec.resolve import new_job, saved_job
 from ..tables.sources import Source
 from .collector import seldom_collecting
+from .folder.continuation import as_begun, differences
 from .folder.locations import StoreChoice, relocated, require_code
 from .folder.origin import edit_notices, origin_of
 from .folder.prepare import Claim, Input, claimed, saved, with_store
@@ -60,9 +61,11 @@ async def plan(job_name: JobName, source: Source, flags: Mapping[str, Any]) -> P
     job, claim = await _job(job_name, source, flags)
     folder = RunFolder(claim.out) if claim.out else None
     with suppress(UsageError):  # then the plan shows what it would cost to ask again
-        job = with_store(
-            job, folder.read_spec() if folder and folder.is_run else None, folder, claim.store, []
-        )
+        old = folder.read_spec() if folder and folder.is_run else None
+        if folder and old and not claim.overwrite:
+            going_on = as_begun(job, old, folder.read_progress(), claim.given_settings)
+            job = job if differences(going_on, old, ignoring=["input"]) else going_on
+        job = with_store(job, old, folder, claim.store, [])
     return await make_plan(job, _input(source, flags))
 
 

@@ -30,6 +30,7 @@ def comparable(texts: pl.Series, *, is_boolean: bool = False) -> pl.Series:
         .str.replace(_FULL_STOP, "$1")
         .str.replace(_WRAPPED, "$1")
         .str.replace(_FULL_STOP, "$1")
+        .str.replace(r"^(-?)(\.\d+)$", "${1}0${2}")
         # Zeros at the end of a number go. Those at its start stay, since 007 is a code and not 7.
         .str.replace(r"^(-?\d+)(?:\.0+|(\.\d*[1-9])0+)$", "${1}${2}")
         .replace(_TRUTHS | _INITIALS if is_boolean else _TRUTHS)

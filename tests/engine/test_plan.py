@@ -1,10 +1,11 @@
-"""What a plan says of long prompts."""
+"""What a plan says of long prompts, and of a run that has begun."""
 
 import asyncio
+import json
 
 from aiohttp import web
-from fake_openai import FakeOpenAI
-from support import rows_of, write_prompts
+from fake_openai import FakeOpenAI, error
+from support import numbered, rows_of, write_prompts
 
 from nightmill.engine.start import plan
 
@@ -33,3 +34,17 @@ def test_a_published_context_is_used_where_the_server_states_none(server):
     assert [one.row for one in known.longest_prompts] == [4, 2, 3]
     assert [(fit.context, fit.too_long) for fit in known.fits] == [(128_000, 1)]
     assert not unknown.fits
+
+
+def test_a_plan_for_a_stopped_run_counts_the_answers_of_a_server_that_has_moved(servers, cli):
+    old, new = servers(), servers()
+    old.answer = lambda body: "old" if old.answered.total() < 2 else error(429, "insufficient_quota")
+    command = "prompts", "--input", write_prompts(numbered(5)), "--out", "out"
+    assert cli("run", *command, *old.flags).returncode == 3
+
+    def planned(*flags):
+        return json.loads(cli("plan", *command, *new.flags, "--json", *flags).stdout)["requests"]
+
+    assert (planned(), planned("--overwrite")) == (3, 5)
+    cli("run", *command, *new.flags)
+    assert len(new.requests) == 3

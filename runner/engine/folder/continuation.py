@@ -13,6 +13,7 @@ from ...spec.resolve import with_settings
 from ...spec.settings import SettingsForm
 from ...spec.spec import Spec
 from ...store.keys import digest
+from ..progress.progress import Progress
 
 T = TypeVar("T", bound=BackendOptions)
 
@@ -32,6 +33,13 @@ def differing_parts(new: Spec, old: Spec, *, ignoring: Collection[str] = ()) -> 
     now, then = new.identity, old.identity
     names = (name for name in _differing(now, then) if name not in ignoring)
     return [_in_words(name, now.get(name), then.get(name)) for name in names]
+
+
+def as_begun(job: Job, old: Spec, progress: Progress, given: Collection[str]) -> Job:
+    """What the same command means in a folder that holds this run, which has come so far."""
+    # A run with nothing left to ask would only pass the old server's answers off as the new one's.
+    has_more = progress.state != "finished" or progress.mendable > 0
+    return with_old_servers(with_former_defaults(job, old, given), old, may_have_moved=has_more)
 
 
 def with_old_servers(job: Job, old: Spec, *, may_have_moved: bool) -> Job:

@@ -28,7 +28,7 @@ from ...tables.staging import StagedInput, stage_input
 from ..results.earlier_table import set_aside
 from ..rows.failures import ALL_FAILED
 from ..rows.selection import selected_rows
-from .continuation import differences, with_former_defaults, with_old_servers
+from .continuation import as_begun, differences, with_former_defaults, with_old_servers
 from .locations import StoreChoice, relocated, remember_store, store_of
 from .repair import repair
 from .run_folder import RunFolder, runs_under, write_json
@@ -195,14 +195,11 @@ def _continued(job: Job, staged: StagedInput, old: Spec, folder: RunFolder, clai
     """The job to go on with, if the folder holds this same run. Another is an error, or may be replaced."""
     progress, has_same_input = folder.read_progress(), staged.digest == old.input_digest
     if not (overwrite := claim.overwrite):
-        settings, job = job.spec.settings, with_former_defaults(job, old, claim.given_settings)
+        settings, job = job.spec.settings, as_begun(job, old, progress, claim.given_settings)
         if job.spec.settings != settings:
             claim.notices.append(
                 "Going on with the defaults that the run began with. --overwrite takes today's."
             )
-        # A run with nothing left to ask would only pass the old server's answers off as the new one's.
-        has_more = progress.state != "finished" or progress.mendable > 0
-        job = with_old_servers(job, old, may_have_moved=has_more)
     differing = differences(job, old, ignoring=["input"] * (has_same_input or _extends(staged, folder)))
     if differing:
         if not overwrite:
