@@ -56,6 +56,6 @@ real-servers: .venv/.installed-dev
 .venv-0.1.0:
 	git clone --quiet . $@ && git -C $@ checkout --quiet 82943f6 && $(MAKE) -C $@ setup || (rm -rf $@; false)
 
-# About forty minutes on two cores.
+# About an hour on two cores.
 bench: setup .venv/.installed-dev .venv-deluge .venv-curator .venv-0.1.0
 	for script in $(BENCHMARKS); do echo "## $$script"; $(BIN)/python benchmarks/$$script || exit 1; done
