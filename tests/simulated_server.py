@@ -96,7 +96,7 @@ class Client:
         while self.reads_queue:
             await asyncio.sleep(gap)
             gap = min(2 * gap, 1)
-            self.gate.queue_seen(len(self.server.running), len(self.server.waiting), self._clock())
+            self.gate.queue_seen(len(self.server.running), len(self.server.waiting))
 
     async def _send(self, row, tokens):
         gate = self.gate

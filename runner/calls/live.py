@@ -201,7 +201,7 @@ class LiveSender:
             gap = min(2 * gap, _QUEUE_GAP)
             if self.gate.in_flight and not self._backend.starting:
                 if queue := await self._backend.queue(self.gate.in_flight):
-                    self.gate.queue_seen(*queue, time.monotonic())
+                    self.gate.queue_seen(*queue)
                 chances = _QUEUE_LOOKS_MISSED if queue else chances - 1
 
     def _learn(self, reply: Reply, guess: float, latency: float) -> None:

@@ -141,7 +141,7 @@ class Gate:
             if self.in_flight == 1:
                 self._pause.due = now + max(fault.wait, _REFUSED_PAUSE)
 
-    def queue_seen(self, running: int, waiting: int, now: float) -> None:
+    def queue_seen(self, running: int, waiting: int) -> None:
         """What the server says of its own queue, summed over its replicas."""
         self.concurrency.queue_seen(running, waiting)
         self._wake.set()
