@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 NIGHTMILL_TEST_SERVERS ?= .servers
 MARKERS ?= not slow
-BENCHMARKS ?= peers.py batching_server.py "batching_server.py simulated" replicas.py limits.py pool.py \
-	gpu_batches.py overlap.py generate.py check.py pipelines.py cascade.py features.py formats.py batch.py scale.py shapes.py plan.py \
-	shared_store.py learned.py prefix.py "avx2.py .venv-0.2.0"
+BENCHMARKS ?= peers.py features.py "prefix.py $(wildcard $(NIGHTMILL_DATA)/teachers/banking77.csv)" \
+	"avx2.py .venv-0.2.0" scale.py shapes.py shared_store.py plan.py pipelines.py formats.py papers.py \
+	batching_server.py replicas.py limits.py pool.py gpu_batches.py check.py generate.py overlap.py \
+	"batching_server.py simulated" cascade.py "learned.py 50"
 
 .PHONY: setup demo test lint pytest test-all resolve docs soak slurm s3 coverage real-servers bench
 
@@ -78,6 +79,11 @@ real-servers: .venv/.installed-dev
 .venv-0.2.0:
 	git clone --quiet . $@ && git -C $@ checkout --quiet 057961f && $(MAKE) -C $@ setup || (rm -rf $@; false)
 
-# About an hour on two cores.
+# About 45 minutes on two cores. A script that fails does not stop the others.
 bench: setup .venv/.installed-dev .venv-deluge .venv-curator .venv-0.2.0
-	for script in $(BENCHMARKS); do echo "## $$script"; $(BIN)/python benchmarks/$$script || exit 1; done
+	@failed=; for script in $(BENCHMARKS); do \
+		began=$$(date +%s); printf '\n## %s\n' "$$script"; \
+		$(BIN)/python benchmarks/$$script || failed="$$failed $$script"; \
+		printf '\nIt took %s seconds.\n' $$(($$(date +%s) - began)); \
+	done; \
+	[ -z "$$failed" ] || { echo "Failed:$$failed"; exit 1; }

@@ -8,7 +8,7 @@ import json
 import sys
 from pathlib import Path
 
-from harness import Measured, measure, scratch
+from harness import Measured, measure, scratch, show, show_headers
 
 AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -34,12 +34,8 @@ def compare(old: Path, name: str, job: list[str], rows: list[dict[str, object]],
 
     (before, theirs), (now, ours) = run(old / ".venv/bin/python", OLD_COMMAND), run(sys.executable, COMMAND)
     same = sum(one == other for one, other in zip(theirs, ours, strict=True))
-    print(
-        f"{name}, {len(rows)} rows: {before.seconds:.1f} s to {now.seconds:.1f} "
-        f"({before.seconds / now.seconds:.2f}x); {before.cpu:.1f} CPU s to {now.cpu:.1f} "
-        f"({before.cpu / now.cpu:.2f}x); the same `{verdict}` in {same}",
-        flush=True,
-    )
+    seconds = f"{before.seconds:.1f}", f"{now.seconds:.1f}", f"{before.seconds / now.seconds:.2f}"
+    show(name, len(rows), *seconds, same)
 
 
 if __name__ == "__main__":
@@ -47,6 +43,7 @@ if __name__ == "__main__":
     from nightmill.commonsense.cosmo.evaluation import socialiqa_rows
 
     checkout, triples = Path(sys.argv[1]).resolve(), benchmark("ckbp2-dev").to_dicts()
-    compare(checkout, "check with the critic", ["check"], triples, "plausible")
-    compare(checkout, "check with flan-t5-base", ["check", *FLAN], triples[::10], "plausible")
-    compare(checkout, "answer", ["answer"], socialiqa_rows(tuning=True)[:64], "choice")
+    show_headers("Work", "Rows", "float32, seconds", "int8, seconds", "Ratio", "The same answer")
+    compare(checkout, "`check` with the critic", ["check"], triples, "plausible")
+    compare(checkout, "`check` with flan-t5-base", ["check", *FLAN], triples[::10], "plausible")
+    compare(checkout, "`answer`", ["answer"], socialiqa_rows(tuning=True)[:64], "choice")

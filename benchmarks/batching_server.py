@@ -10,12 +10,12 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import COMMAND, HERE, check_echoes, measure, scratch, serving
+from harness import COMMAND, HERE, check_echoes, measure, scratch, serving, show, show_headers
 
 from nightmill.pacing.concurrency import DEFAULT_CEILING
 from nightmill.pacing.gate import Gate
 
-sys.path.append(str(HERE.parent / "tests"))
+# isort: split
 from simulated_loop import simulate
 from simulated_server import BatchingServer, Client, bare_loop, reply_lengths
 
@@ -77,7 +77,7 @@ def over_sockets(case: Case) -> None:
         )
         check_echoes(folder / "out/results.parquet", case.rows)
         assert server.counts()["answered"] == 2 * case.rows
-    print(f"| {case.name} | {case.rows:,} | {bare:.1f} | {ours.seconds:.1f} | {bare / ours.seconds:.1%} |")
+    show(case.name, f"{case.rows:,}", f"{bare:.1f}", f"{ours.seconds:.1f}", f"{bare / ours.seconds:.1%}")
 
 
 def simulated(case: Case) -> None:
@@ -87,27 +87,19 @@ def simulated(case: Case) -> None:
         client = simulate(Client(case.server(), Gate(None, None, None, 600, 10**6)).run(lengths))
         shares.append(bare / client.seconds)
         faults += client.faults.total()
-    print(f"| {case.name} | {case.rows:,} | {min(shares):.1%} | {sum(shares) / SEEDS:.1%} | {faults} |")
+    show(case.name, f"{case.rows:,}", f"{min(shares):.1%}", f"{sum(shares) / SEEDS:.1%}", faults)
 
 
 def main() -> None:
     if sys.argv[1:] == ["simulated"]:
-        print(
-            "| Server | Rows | Worst share of the loop's speed | Mean | Timeouts |",
-            "| --- " * 5 + "|",
-            sep="\n",
-        )
+        show_headers("Server", "Rows", "Worst share of the loop's speed", "Mean", "Timeouts")
         for case in SIMULATED:
             simulated(case)
         return
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (2 * DEFAULT_CEILING, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )
-    print(
-        "| Server | Rows | Bare loop, seconds | nightmill | Share of its speed |",
-        "| --- " * 5 + "|",
-        sep="\n",
-    )
+    show_headers("Server", "Rows", "Bare loop, seconds", "nightmill", "Share of its speed")
     for case in OVER_SOCKETS:
         over_sockets(case)
 

@@ -11,7 +11,7 @@ import time
 from functools import cache
 from pathlib import Path
 
-from harness import COMMAND, measure, scratch
+from harness import COMMAND, measure, scratch, show, show_headers
 
 MODEL = "google/flan-t5-base"
 SIZES, BATCH = (100, 1000), 32
@@ -73,7 +73,6 @@ def against_transformers(folder: Path, count: int) -> None:
             prompt = zero_shot(design, make_triple(rules, row["head"], row["relation"], row["tail"]))
             asked[prompt], odds[prompt] = design.answers, json.loads(row["answers"])[f"design {number}"]
     (folder / "prompts.json").write_text(json.dumps(asked))
-    print(f"check on local: {len(asked)} prompts in {ours:.1f} s")
     # float32 is what transformers loads unless told. It would take minutes at the larger size.
     for precision in dict.fromkeys(["float32"] * (count == SIZES[0]) + [choose_precision()]):
         peer = [sys.executable, Path(__file__).resolve(), weights, precision, "prompts.json", "odds.json"]
@@ -82,8 +81,8 @@ def against_transformers(folder: Path, count: int) -> None:
         gaps = [abs(value - odds[prompt]) for prompt, value in their_odds.items()]
         gap = sum(gaps) / len(gaps)
         assert gap < 0.1, f"the two sides disagree by {gap} in log-odds"
-        print(
-            f"  transformers, {precision}: {theirs:.1f} s, {theirs / ours:.2f}x ours; log-odds gap {gap:.3f}"
+        show(
+            f"{len(asked):,}", f"{ours:.1f}", f"{theirs:.1f}", precision, f"{theirs / ours:.1f}", f"{gap:.3f}"
         )
 
 
@@ -103,7 +102,11 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         transformers_loop(*sys.argv[1:])
     else:
+        show_headers(
+            "Prompts", "nightmill, seconds", "transformers", "Its precision", "Ratio", "Gap in log-odds"
+        )
         with scratch() as place:
             for size in SIZES:
                 against_transformers(place, size)
+            print()
             metrics(place)

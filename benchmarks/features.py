@@ -1,119 +1,217 @@
-"""Features, small and ten times as large: `features.py [labels|papers]`. The papers need the public data."""
+"""Each feature through the command and through Python, small and ten times as large, beside plain rows.
 
-import itertools
+Usage: features.py [WORD...], for only the lines that have one of those words. The servers answer at once.
+"""
+
 import json
 import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
-from check import made_up_triples
-from harness import COMMAND, Server, measure, scratch, serving
-
-from nightmill.commonsense.cosmo.evaluation import socialiqa_rows
-from nightmill.commonsense.cosmo.triples import load_groups
-
-EXEMPLARS = 1000
-LABELLED_ROWS = (10_000, 100_000)
-THROUGH_PYTHON = (
-    "import json, nightmill, sys; nightmill.run(sys.argv[1], 'in.json', out='out', **json.loads(sys.argv[2]))"
+from harness import (
+    COMMAND,
+    Lines,
+    Measured,
+    Server,
+    both_ways,
+    check_rows,
+    measure,
+    run_both_ways,
+    scratch,
+    serving,
+    show_size_headers,
+    show_two_sizes,
+    write_prompts,
 )
 
+# isort: split
+from engine.test_recordings import video, wav
+from fake_gemini import FakeGemini
+from fake_openai import FakeOpenAI
+from notice_server import notice_server
+from tables.test_documents import docx, pptx, typed, workbook
 
-def both_ways(job: str, rows: list[dict[str, Any]], settings: dict[str, Any], **flags: str) -> list[float]:
-    """Seconds through the command and through Python, each with an empty store."""
-    command = [COMMAND, "run", job, "--input", "in.json", "--out", "out"]
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
-    command += [f"--set={name}={value}" for name, value in settings.items()]
-    seconds = []
-    for program in (
-        command,
-        [sys.executable, "-c", THROUGH_PYTHON, job, json.dumps({"settings": settings, **flags})],
-    ):
-        with scratch() as folder:
-            (folder / "in.json").write_text(json.dumps(rows))
-            seconds.append(measure(program, folder).seconds)
-            statuses = pl.read_parquet(folder / "out/results.parquet")["status"]
-        assert len(statuses) >= len(rows)
-        assert (statuses == "ok").all()
-    return seconds
+ROWS, FILES, SHARDS = 1300, 130, 4
+ECHOED = "response = 'echo ' || prompt"
+GEMINI = {"backend": "gemini", "model": "gemini-3.5-flash-lite"}
+BUDGET = {"price": "1,1", "budget": 100, "settings": {"max_completion_tokens": 100}}
+TAUGHT = {"model": "teacher", "cheap": "learned", "agreement": 0.9}
+LEARNED = "AVG((response = 'Yes') = (prompt LIKE '%river%')) > 0.85 AND AVG(answered_by = 'learned') > 0"
+# The large model always says yes, which would start a search for rare answers.
+CASCADE = {"model": "large", "cheap": "openai:small", "agreement": 0.9, "recall": {"no": 0}}
+FIVE = '[[steps]]\nname = "reply"\nprompt = "{prompt}"\nn = 5\n'
+GATHER = FIVE + '[[steps]]\nname = "replies"\ngather = "reply"'
+EXTRACT = FIVE + "[[steps]]\nname = 'number'\nextract = 'reply'\npattern = '(\\d+):'\n"
+VOTE = EXTRACT + '[[steps]]\nname = "answer"\nvote = "number"'
+LISTED = 'prompt = "{prompt} {labels}"\nsettings.labels = { file = "labels.txt" }'
+EACH = """settings.labels = { file = "labels.txt" }
+steps = [{ name = "label", each = "labels" }, { name = "reply", prompt = "{label}" }]"""
+ATTACHING = 'prompt = "{path}"\nattach = ["path"]'
+PAGE = ["The tenant shall pay the rent on the first day of each month."] * 40
+FORMATS: dict[str, Callable[[list[str]], bytes]] = {
+    "txt": lambda lines: "\n".join(lines).encode(),
+    "pdf": lambda lines: typed(*lines),
+    "docx": lambda lines: docx(" ".join(lines)),
+    "pptx": lambda lines: pptx(" ".join(lines)),
+    "xlsx": lambda lines: workbook({f"A{row}": line for row, line in enumerate(lines, 1)}),
+    "html": lambda lines: "".join(f"<p>{line}</p>" for line in lines).encode(),
+    "eml": lambda lines: "\n".join(["From: ann@example.com", "Subject: Rent", "", *lines]).encode(),
+    "wav": lambda lines: wav(48_000) + lines[0].encode(),
+    "mp4": lambda lines: video() + (8 + len(lines[0])).to_bytes(4) + b"free" + lines[0].encode(),
+}
 
 
-def report(work: str, count: int, seconds: list[float]) -> None:
-    print(f"| {work} | {count:,} |", " | ".join(f"{one:.1f}" for one in seconds), "|", flush=True)
+def prompts(folder: Path, count: int) -> str:
+    write_prompts(folder / "in.jsonl", count, words=6)
+    return "in.jsonl"
 
 
-def kate(pool: Path) -> None:
-    pool.write_text(json.dumps(made_up_triples(EXEMPLARS)))
-    settings = {"method": "few-shot-kate", "design": "1", "constraints": "none", "exemplars": str(pool)}
-    with serving(0) as server:
-        for count in (100, 1000):
-            seconds = both_ways(
-                "check", made_up_triples(count), settings, backend="openai", base_url=server.url
+def labels(folder: Path, count: int) -> None:
+    (folder / "labels.txt").write_text("\n".join(f"label_{number}" for number in range(count)))
+
+
+def prompts_and_labels(folder: Path, count: int) -> str:
+    labels(folder, 77)
+    return prompts(folder, count)
+
+
+def groups(folder: Path, count: int) -> str:
+    """Of ten rows each, which lie far apart."""
+    write_prompts(folder / "in.jsonl", 10 * count)
+    rows = pl.read_ndjson(folder / "in.jsonl").with_columns(key=pl.int_range(pl.len()) % count)
+    rows.write_ndjson(folder / "in.jsonl")
+    return "in.jsonl"
+
+
+def earlier_run(folder: Path, count: int) -> str:
+    (folder / "steps.py").write_text("async def nothing(row, ctx):\n    return {}")
+    (folder / "earlier.toml").write_text('run = "steps.py:nothing"')
+    measure([COMMAND, "run", "earlier.toml", "--input", prompts(folder, count), "--out", "earlier"], folder)
+    return "earlier"
+
+
+def files(suffix: str, folder: Path, count: int) -> str:
+    (folder / "files").mkdir()
+    for number in range(count):
+        (folder / f"files/{number}.{suffix}").write_bytes(
+            FORMATS[suffix]([f"File {number}.{suffix} begins.", *PAGE])
+        )
+    return "files"
+
+
+class Work(NamedTuple):
+    name: str
+    options: dict[str, Any] = {}
+    job: str = 'prompt = "{prompt}"'
+    holds: str = ECHOED  # of every row of the table, in SQL
+    count: int = ROWS
+    write: Callable[[Path, int], str | None] = prompts
+    rows_each: int = 1
+    is_shared: bool = False
+    batches: type[FakeOpenAI] | None = None  # the tests' server, whose work is in the seconds too
+
+
+def documents(name: str, suffix: str) -> Work:
+    holds = "response = 'echo ' || text AND STRPOS(text, 'File ' || path || ' begins') > 0"
+    return Work(f"Documents of a page: {name}", {}, 'prompt = "{text}"', holds, FILES, partial(files, suffix))
+
+
+def recordings(name: str, suffix: str) -> Work:
+    return Work(name, GEMINI, ATTACHING, "response = 'echo ' || path", FILES, partial(files, suffix))
+
+
+def all_work(notices: str) -> list[Work]:
+    fifth, number = ROWS // 5, "SPLIT_PART(prompt, ':', 1)"
+    return [
+        Work("Plain rows"),
+        Work("With `--budget`", BUDGET),
+        Work("With a shared store", is_shared=True),
+        Work("With both", BUDGET, is_shared=True),
+        Work("With `--notify`", {"notify": notices}),
+        Work("With `--api-key-command`", {"api_key_command": "echo key"}),
+        Work("On Gemini", GEMINI),
+        Work("With `--batch`", {"batch": True}, batches=FakeOpenAI),
+        Work("With `--batch`, on Gemini", {"batch": True}, batches=FakeGemini),
+        Work("With `--cheap`", CASCADE, holds="AVG(answered_by = 'openai:small') > 0.5"),
+        Work("With `--cheap learned`", TAUGHT, holds=LEARNED, count=400),
+        Work("With a list of 77 labels", {}, LISTED, "response LIKE '%label_76%'", write=prompts_and_labels),
+        Work("No input: items of a list", {}, EACH, "reply = 'echo ' || label", write=labels),
+        Work("Rows of a run folder", write=earlier_run),
+        Work("Groups of ten rows", {"group_by": "key"}, holds="ARRAY_LENGTH(prompt) = 10", write=groups),
+        Work("Rows with five samples", {}, FIVE, "reply = 'echo ' || prompt", fifth, rows_each=5),
+        Work("The same with `gather`", {}, GATHER, "ARRAY_LENGTH(replies) = 5", fifth),
+        Work("The same with `extract`", {}, EXTRACT, f"number = {number}", fifth, rows_each=5),
+        Work("The same with `extract` and `vote`", {}, VOTE, f"answer = {number}", fifth),
+        documents("text", "txt"),
+        documents("PDF", "pdf"),
+        documents("Word", "docx"),
+        documents("PowerPoint", "pptx"),
+        documents("Excel", "xlsx"),
+        documents("HTML", "html"),
+        documents("mail", "eml"),
+        recordings("Sounds of 3 seconds, on Gemini", "wav"),
+        recordings("Videos of 3 seconds, on Gemini", "mp4"),
+    ]
+
+
+def run(work: Work, server: Server, count: int) -> Lines:
+    fake = work.batches and work.batches().start()
+    with scratch() as folder:
+        (folder / "job.toml").write_text(work.job)
+        store = f"file://{folder}/cache" if work.is_shared else "cache"
+        options = (fake or server).options | work.options | {"cache": store}
+        source, rows = work.write(folder, count), count * work.rows_each
+        measured = run_both_ways(folder, "job.toml", source, rows, work.holds, **options)
+    if fake:
+        assert not fake.requests
+        fake.stop()
+    return {work.name: measured}
+
+
+def shards(server: Server, count: int) -> Lines:
+    """All at once. The seconds are the slowest one's, and the CPU seconds their sum."""
+    measured = []
+    for way in range(2):
+        with scratch() as folder, ThreadPoolExecutor(SHARDS) as threads:
+            source, store = prompts(folder, count), f"file://{folder}/store"
+            options = server.options | BUDGET | {"cache": store}
+            outs = {f"{n}/{SHARDS}": f"shards/{n}" for n in range(1, SHARDS + 1)}
+            programs = [both_ways("prompts", source, shard=n, out=outs[n], **options)[way] for n in outs]
+            seconds, cpu, megabytes = zip(
+                *threads.map(partial(measure, folder=folder), programs), strict=True
             )
-            report(f"KATE over {EXEMPLARS:,} exemplars: triples", count, seconds)
+            measured.append(Measured(max(seconds), sum(cpu), max(megabytes)))
+            status = measure([COMMAND, "status", "shards"], folder)
+            assert f"{count:,}" in (folder / "said.txt").read_text()
+            joining = measure([COMMAND, "join", *outs.values(), "--out", "out", "--cache", store], folder)
+            check_rows(folder / "out", count, ECHOED)
+    return {f"{SHARDS} shards with one budget": measured, "`status` on them": [status], "`join`": [joining]}
 
 
-def labels_and_report(count: int, server: Server) -> dict[str, list[float]]:
-    """Two models on `count` rows. Every answer is stored by the first run, so the others pay for none."""
-    gold = {"response": "label"}
-    options = {"backend": "openai", "base_url": server.url, "vary": {"model": ["first", "second"]}}
-    run = [COMMAND, "run", "prompts", "--input", "in.json", "--out", "out", "--backend", "openai"]
-    run += ["--base-url", server.url, "--vary", "model=first,second"]
-    python = [sys.executable, "-c"]
-    programs = {
-        "Stored answers of two models, without labels": (
-            run,
-            [*python, THROUGH_PYTHON, "prompts", json.dumps(options)],
-        ),
-        "The same with `--gold`": (
-            [*run, "--gold", "response=label"],
-            [*python, THROUGH_PYTHON, "prompts", json.dumps(options | {"gold": gold})],
-        ),
-        "`report` on that run": (
-            [COMMAND, "report", "out"],
-            [*python, "import nightmill; nightmill.report('out')"],
-        ),
-    }
+def plan(server: Server, count: int) -> Lines:
     with scratch() as folder:
-        # The server says yes to these, so three in four are right.
-        rows = [{"prompt": f"{n}: Yes or No?", "label": "yes" if n % 4 else "no"} for n in range(count)]
-        (folder / "in.json").write_text(json.dumps(rows))
-        measure(run, folder)
-        measured = {work: [measure(one, folder).seconds for one in both] for work, both in programs.items()}
-        assert json.loads((folder / "out/metrics.json").read_text())["gold"]["response"]["accuracy"] == 0.75
-        assert "75.0%" in (folder / "out/report.html").read_text()
-    return measured
+        command, python = both_ways("prompts", prompts(folder, count), "plan", **server.options)
+        python[-1] += f"; assert result.requests == {count}"
+        measured = [measure(python, folder), measure([*command, "--json"], folder)]
+        assert json.loads((folder / "said.txt").read_text())["requests"] == count
+    return {"`plan`": measured[::-1]}
 
 
-def labels() -> None:
-    with serving(0) as server:
-        for count in LABELLED_ROWS:
-            for work, both in labels_and_report(count, server).items():
-                report(f"{work}: rows", count, both)
-
-
-def papers() -> None:
-    events = [{"head": head} for head in dict.fromkeys(group.head for group in load_groups(None)[1])]
-    inputs = {"generate": ("events", events), "answer": ("questions", socialiqa_rows(tuning=False))}
-    for job, (unit, rows) in inputs.items():
-        for weights, count in itertools.product(("small", "base"), (20, 200)):
-            seconds = both_ways(job, rows[:count], {"weights": weights})
-            report(f"`{job}` with `weights={weights}`: {unit}", count, seconds)
-    with scratch() as folder:
-        kate(folder / "pool.json")
-        for steps in (3, 30):
-            seconds = measure([COMMAND, "train", "--out", steps, "--steps", steps], folder).seconds
-            assert json.loads((folder / f"{steps}/log.jsonl").read_text())["step"] == steps
-            report("`train`: steps", steps, [seconds])
-
-
-def main() -> None:
-    print("| Work | Count | Seconds, command | Seconds, Python |")
-    print("| --- " * 4 + "|")
-    for part in sys.argv[1:] or ("labels", "papers"):
-        {"labels": labels, "papers": papers}[part]()
+def main(*words: str) -> None:
+    show_size_headers()
+    with serving(0) as server, notice_server() as notices:
+        lines = {one.name: (partial(run, one, server), one.count) for one in all_work(notices.address)}
+        lines |= {"shards": (partial(shards, server), ROWS), "plan": (partial(plan, server), 10 * ROWS)}
+        for name, line in lines.items():
+            if not words or any(word in name for word in words):
+                show_two_sizes(*line)
+                assert len(notices.notices) == 4 * ("--notify" in name)
+                notices.notices.clear()
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import polars as pl
 import xlsxwriter
-from harness import COMMAND, measure, scratch
+from harness import COMMAND, measure, scratch, show, show_headers
 
 from nightmill import read_rows
 
@@ -82,10 +82,9 @@ def main() -> None:
     for rows in SIZES:
         with scratch() as folder:
             columns.append(time_formats(folder, rows))
-    print("| Seconds |", " | ".join(f"{rows:,} rows" for rows in SIZES), "|")
-    print("| --- " * (1 + len(SIZES)) + "|")
+    show_headers("Work", *(f"Seconds for {rows:,} rows" for rows in SIZES))
     for work in columns[0]:
-        print(f"| {work} |", " | ".join(f"{column[work]:.2f}" for column in columns), "|")
+        show(work, *(f"{column[work]:.2f}" for column in columns))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from harness import show, show_headers
 from transformers import AutoModelForSeq2SeqLM
 
 import nightmill
@@ -95,16 +96,16 @@ def compare_decoding(held_out: list[Group]) -> None:
         for name, make in (("transformers", theirs), ("nightmill", ours))
         for precision in precisions
     }
-    base_rate, reference = results["transformers", "float32"]
+    _, reference = results["transformers", "float32"]
     print(f"generate, weights=small: {INPUTS} held-out inputs, 5 latents, greedy, on {DEVICE}")
-    for (name, precision), (rate, written) in results.items():
+    rates = "nightmill, inputs a second", "transformers", "Ratio"
+    show_headers("Precision", *rates, "Tails that differ from transformers' in float32", "BLEU precision")
+    for precision in precisions:
+        (rate, written), (their_rate, _) = results["nightmill", precision], results["transformers", precision]
         differ = sum(a.get(k) != b.get(k) for a, b in zip(written, reference, strict=True) for k in range(5))
         scores = averaged([quality([*w.values()], g.tails) for w, g in zip(written, groups, strict=True)])
-        print(
-            f"  {name:12} {precision:8} {rate:6.1f} inputs/s  {rate / base_rate:4.1f}x transformers float32, "
-            f"{rate / results['transformers', precision][0]:4.1f}x at equal precision; "
-            f"{differ} of {5 * INPUTS} tails differ from float32; BLEU precision {scores['precision']}"
-        )
+        speeds = (f"{one:.1f}" for one in (rate, their_rate, rate / their_rate))
+        show(precision, *speeds, f"{differ} of {5 * INPUTS}", scores["precision"])
 
 
 def main() -> None:

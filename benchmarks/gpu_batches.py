@@ -11,10 +11,10 @@ import sys
 from statistics import median
 
 import polars as pl
-from harness import HERE, made_up_events, measure, scratch
+from harness import HERE, made_up_events, measure, scratch, show, show_headers
 from pool import FEW, ROUNDS, made_up_rows
 
-BATCH_SIZES = (512, 2048, 8192)
+BATCH_SIZES = (512, 8192)
 MAKE_NETWORK = """
 import sys, tokenizers, torch, transformers
 torch.manual_seed(0)
@@ -63,9 +63,7 @@ def rate(rows: pl.DataFrame, size: int, counted: str, *arguments: str) -> float:
 
 
 def main() -> None:
-    print(
-        "| Calls a batch | `check`, prompts a second | `generate`, inputs a second |\n" + "| --- " * 3 + "|"
-    )
+    show_headers("Calls a batch", "`check`, prompts a second", "`generate`, inputs a second")
     triples, events = made_up_rows(20_000).drop("prompt"), pl.DataFrame({"head": made_up_events(10_000)})
     with scratch() as folder:
         subprocess.run([sys.executable, "-c", MAKE_NETWORK, folder], check=True, capture_output=True)
@@ -74,7 +72,7 @@ def main() -> None:
                 triples, size, "requests", "check", "--model", str(folder), "--set", "method=zero-shot"
             )
             generating = rate(events, size, "computed", "generate", "--set", "weights=small")
-            print(f"| {size:,} | {checking:,.0f} | {generating:,.0f} |")
+            show(f"{size:,}", f"{checking:,.0f}", f"{generating:,.0f}")
 
 
 if __name__ == "__main__":

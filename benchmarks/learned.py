@@ -1,6 +1,6 @@
 """`--cheap learned`: the rows that it spares on real tasks, and its guarantees on simulated ones.
 
-learned.py                  1,000 seeded runs of each simulated task
+learned.py [RUNS]           seeded runs of each simulated task; the usual 1,000 take over half an hour
 learned.py FILE.csv ...     five runs of the command on each file, whose answers a local server replays
 learned.py make FOLDER      writes ckbp2.csv and feelings.csv from the public data
 
@@ -17,8 +17,8 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from cascade import TARGETS, TRIALS, recorded_replies, show, show_headers
-from harness import COMMAND, measure, scratch
+from cascade import TARGETS, TRIALS, recorded_replies
+from harness import COMMAND, measure, scratch, show, show_headers
 
 SEEDS, SIMULATED_ROWS, FEELINGS = 5, 1000, 100_000
 # The seed is the same in all rows, so the classifier does not read it, and it changes every sample.
@@ -102,7 +102,7 @@ def make_tasks(folder: Path) -> None:
     pl.DataFrame({"text": texts, "llm": table["response"]}).write_csv(folder / "feelings.csv")
 
 
-def simulations() -> None:
+def simulations(trials: int = TRIALS) -> None:
     from simulated_cascade import TASKS, simulate_learning, simulate_rare
 
     def show_misses(name: str, target: float, runs: Iterable[Any], *, is_about_recall: bool) -> None:
@@ -120,7 +120,7 @@ def simulations() -> None:
         show(name, f"{target:.0%}", agreement, recall if is_about_recall else "", spared)
 
     show_headers("Case", "Target", "Missed agreement", "Missed recall", "Spared")
-    seeds = range(TRIALS)
+    seeds = range(trials)
     for target in TARGETS:
         for task in TASKS:
             runs = (simulate_learning(task, SIMULATED_ROWS, target, seed) for seed in seeds)
@@ -143,7 +143,7 @@ def simulations() -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["make"]:
         make_tasks(Path(sys.argv[2]))
-    elif sys.argv[1:]:
-        real_tasks(sys.argv[1:])
+    elif all(map(str.isdigit, sys.argv[1:])):
+        simulations(*map(int, sys.argv[1:]))
     else:
-        simulations()
+        real_tasks(sys.argv[1:])

@@ -2,7 +2,7 @@
 
 import sys
 
-from harness import COMMAND, check_echoes, measure, scratch, serving, write_prompts
+from harness import COMMAND, check_echoes, measure, scratch, serving, show, show_headers, write_prompts
 
 SECONDS = int(sys.argv[1]) if sys.argv[1:] else 15
 LATENCY, CAP = 0.1, 100
@@ -10,8 +10,7 @@ LIMITS = [("requests", 6_000, 1), ("tokens", 300_000, CAP)]  # the last is what 
 
 
 def main() -> None:
-    print("| Limit a minute | Headers | Seconds | Share used | Share refused |")
-    print("| --- " * 5 + "|")
+    show_headers("Limit a minute", "Headers", "Share used", "Share refused")
     for unit, limit, charge in LIMITS:
         for stated in (True, False):
             with serving(LATENCY, unit, limit, stated) as server, scratch() as folder:
@@ -25,7 +24,7 @@ def main() -> None:
                     counts["charged"] / (seconds * limit / 60),
                     counts["refused"] / (rows + counts["refused"]),
                 )
-                print(f"| {limit:,} {unit} | {stated} | {seconds:.1f} | {used:.1%} | {refused:.1%} |")
+                show(f"{limit:,} {unit}", "yes" if stated else "no", f"{used:.1%}", f"{refused:.1%}")
 
 
 if __name__ == "__main__":

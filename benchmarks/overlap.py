@@ -1,13 +1,13 @@
 """`populate` with a remote judge, against each of its halves alone.
 
-The server is set to match the pool, which is the hardest case. After the defaults come the small weights: the
-faster the pool, the more the driver's own work shows. Last, the pool leaves a core to the driver and server.
+Usage: overlap.py [WEIGHTS EVENTS CORES]. The server is set to match the pool, which is the hardest case.
+The faster the pool, as with the small weights, the more the driver's own work shows.
 """
 
-import itertools
+import sys
 
 import polars as pl
-from harness import COMMAND, made_up_events, measure, scratch, serving
+from harness import COMMAND, made_up_events, measure, scratch, serving, show, show_headers
 
 from nightmill.models.hardware import usable_cores
 
@@ -33,15 +33,15 @@ def compare(weights: str, events: int, cores: int) -> None:
         table = pl.read_parquet(folder / "both/results.parquet")
         assert table["head"].n_unique() == events
         assert table["baseline"].all()
-    print(
-        f"weights={weights}, pool of {cores}, {events} events, {triples:,} triples: "
-        f"generating {generating:.1f} s, judging {judging:.1f} s, "
-        f"both {both:.1f} s, which is {both / max(generating, judging):.2f} times the slower half"
-    )
+    times = (f"{one:.1f}" for one in (generating, judging, both))
+    show(weights, cores, f"{events:,}", *times, f"{both / max(generating, judging):.2f}")
 
 
 if __name__ == "__main__":
-    for weights, events in itertools.product(("base", "small"), (100, 1000)):
-        compare(weights, events, usable_cores())
-    for events in (100, 1000):
-        compare("small", events, max(1, usable_cores() - 1))
+    halves = "Generating, seconds", "Judging", "Both", "Times the slower half"
+    show_headers("Weights", "Cores for the pool", "Events", *halves)
+    if sys.argv[1:]:
+        compare(sys.argv[1], *map(int, sys.argv[2:]))
+    else:
+        for weights, events in (("base", 50), ("base", 500), ("small", 500)):
+            compare(weights, events, usable_cores())

@@ -1,4 +1,4 @@
-"""The examples of docs/examples.md and near-duplicate removal, small and ten times as large.
+"""The examples of docs/examples.md, near-duplicate removal and gold labels, small and ten times as large.
 
 The server is this file with the argument `serve`. It answers at once, so the times are nightmill's own.
 """
@@ -8,23 +8,30 @@ import json
 import os
 import random
 import re
-import shutil
 import subprocess
 import sys
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from harness import COMMAND, HERE, WORDS, measure, scratch
+from harness import (
+    COMMAND,
+    HERE,
+    WORDS,
+    Lines,
+    as_flags,
+    measure,
+    run_both_ways,
+    scratch,
+    serving,
+    show_size_headers,
+    show_two_sizes,
+)
 
 FILES = dict(
     re.findall(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", (HERE.parent / "docs/examples.md").read_text(), re.S)
 )
-THROUGH_PYTHON = (
-    "import json, nightmill, sys; nightmill.run(*sys.argv[1:3], out='out', settings=json.loads(sys.argv[3]))"
-)
-# In a process of its own: a child's peak memory starts at that of its parent.
-COUNT = "import polars as pl, sys; print(pl.read_parquet('out/results.parquet').sql(sys.argv[1]).item())"
 DIMENSIONS, TOPICS = 384, 200
 RECORDS = {
     "people": [{"name": name, "job": "nurse", "city": None} for name in ("Ann", "Bo")],
@@ -94,57 +101,66 @@ def texts(file: Path, count: int) -> None:
     file.write_text("\n".join(["text", *(f"{n % (count * 4 // 5)}/{n}" for n in range(count))]))
 
 
-def rows_where(folder: Path, condition: str) -> int:
-    query = f"SELECT COUNT(*) FROM self WHERE {condition}"
-    return int(subprocess.check_output([sys.executable, "-c", COUNT, query], cwd=folder))
-
-
-def both_ways(folder: Path, job: str, source: str, settings: dict[str, float], *, keep_store: bool) -> str:
-    command = [COMMAND, "run", job, "--input", source, "--out", "out"]
-    command += [f"--set={name}={value}" for name, value in settings.items()]
-    measured = []
-    for program in (command, [sys.executable, "-c", THROUGH_PYTHON, job, source, json.dumps(settings)]):
-        for name in ("out",) if keep_store else ("out", "cache"):
-            shutil.rmtree(folder / name, ignore_errors=True)
-        measured.append(measure(program, folder, NIGHTMILL_CACHE="cache"))
-    return f"{measured[0].seconds:.1f} | {measured[1].seconds:.1f} | {measured[0].megabytes:.0f}"
-
-
-def example(work: str, job: str, write: Callable[[Path, int], None], count: int, rows_each: int) -> None:
+def example(name: str, job: str, write: Callable[[Path, int], None], rows_each: int, count: int) -> Lines:
     with scratch() as folder:
         source = "in.csv" if write is topics else "in"
         write(folder / source, count)
         (folder / job).write_text(FILES[job].replace('"anthropic"', '"openai"'))
-        figures = both_ways(folder, job, source, {}, keep_store=False)
-        assert rows_where(folder, "status = 'ok'") == count * rows_each
-    print(f"| {work} | {count:,} | {figures} |", flush=True)
+        return {name: run_both_ways(folder, job, source, count * rows_each)}
 
 
-def duplicates(count: int) -> None:
+def duplicates(count: int) -> Lines:
     with scratch() as folder:
         texts(folder / "in.csv", count)
         (folder / "job.toml").write_text('run = "nightmill.prompts:embed"\nbackend = "openai"')
-        measure([COMMAND, "run", "job.toml", "--input", "in.csv", "--out", "out", "--cache", "cache"], folder)
-        figures = both_ways(folder, "job.toml", "in.csv", {"duplicates": 0.9}, keep_store=True)
-        found = rows_where(folder, "duplicate_of IS NOT NULL") / (count / 5)
-        assert 0.98 < found <= 1
-    print(
-        f"| Near-duplicates, once embedded ({found:.1%} found): texts | {count:,} | {figures} |", flush=True
-    )
+        measure([COMMAND, "run", "job.toml", "--input", "in.csv", "--cache", "kept"], folder)
+        found = f"COUNT(duplicate_of) BETWEEN {0.98 * count / 5} AND {count / 5}"
+        options = {"cache": "kept", "settings": {"duplicates": 0.9}}
+        return {
+            "Near-duplicates among texts": run_both_ways(
+                folder, "job.toml", "in.csv", count, found, **options
+            )
+        }
+
+
+def labels(count: int) -> Lines:
+    """Every answer is stored by a first run, so the others pay for none."""
+    with serving(0) as server, scratch() as folder:
+        # The server says yes to these, so three in four are right.
+        rows = [{"prompt": f"{n}: Yes or No?", "label": "yes" if n % 4 else "no"} for n in range(count)]
+        (folder / "in.json").write_text(json.dumps(rows))
+        options = {
+            "backend": "openai",
+            "base_url": server.url,
+            "vary": {"model": ["a", "b"]},
+            "cache": "kept",
+        }
+        measure([COMMAND, "run", "prompts", "--input", "in.json", *as_flags(options)], folder)
+        run = partial(run_both_ways, folder, "prompts", "in.json", 2 * count, **options)
+        reports = (
+            [COMMAND, "report", "out"],
+            [sys.executable, "-c", "import nightmill; nightmill.report('out')"],
+        )
+        lines = {
+            "Two models' rows, without labels": run(),
+            "The same with `--gold`": run(gold={"response": "label"}),
+            "`report` on that run": [measure(program, folder) for program in reports],
+        }
+        assert json.loads((folder / "out/metrics.json").read_text())["gold"]["response"]["accuracy"] == 0.75
+        assert "75.0%" in (folder / "out/report.html").read_text()
+    return lines
 
 
 def main() -> None:
     with subprocess.Popen([sys.executable, __file__, "serve"], stdout=subprocess.PIPE) as server:
         try:
             os.environ["OPENAI_BASE_URL"] = f"http://127.0.0.1:{int(server.stdout.readline())}/v1"
-            print("| Work | Count | Seconds, command | Seconds, Python | Peak MB, command |")
-            print("| --- " * 5 + "|")
-            for count in (200, 2000):
-                example("Records: documents", "records.toml", documents, count, 4)
-                example("Labels: images", "photos.toml", photos, count, 1)
-                example("Fine-tuning set: topics", "tuning.toml", topics, count // 2, 3)
-            for count in (10_000, 100_000):
-                duplicates(count)
+            show_size_headers()
+            show_two_sizes(partial(example, "Records from documents", "records.toml", documents, 4), 200)
+            show_two_sizes(partial(example, "Labelled images", "photos.toml", photos, 1), 200)
+            show_two_sizes(partial(example, "A fine-tuning set, by topics", "tuning.toml", topics, 3), 100)
+            show_two_sizes(duplicates, 10_000)
+            show_two_sizes(labels, 10_000)
         finally:
             server.kill()
 

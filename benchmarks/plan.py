@@ -8,11 +8,9 @@ import json
 import sys
 from pathlib import Path
 
-from harness import COMMAND, HERE, measure, scratch, serving, write_prompts
+from harness import COMMAND, measure, scratch, serving, show, show_headers, write_prompts
 
 import nightmill
-
-sys.path.append(str(HERE.parent / "tests"))
 
 LABELS = [f"question_about_topic_{number}" for number in range(77)]
 SCHEMA = {"properties": {"topic": {"enum": LABELS}}}
@@ -45,7 +43,7 @@ def accuracy(source: str) -> None:
     server = FakeOpenAI()
     server.start()
     server.answer = answer
-    print("| Job | Trial | Plan over bill |\n| --- | --- | --- |")
+    show_headers("Job", "Trial", "Plan over bill")
     for name, settings in JOBS.items():
         for trial in ("sample", "limit"):
             with scratch() as folder:
@@ -57,7 +55,7 @@ def accuracy(source: str) -> None:
                 planned = nightmill.plan(job, source, **flags).cost
                 whole = nightmill.run(job, source, out=folder / "whole", progress=False, **flags)
                 bill = whole["cost"].sum() - tried["cost"].sum()
-                print(f"| {name} | `--{trial} 50` | {planned / bill - 1:+.1%} |", flush=True)
+                show(name, f"`--{trial} 50`", f"{planned / bill - 1:+.1%}")
 
 
 def speed() -> None:
@@ -66,6 +64,7 @@ def speed() -> None:
         Path(folder, "schema.json").write_text(json.dumps(SCHEMA))
         job = [CHOOSE + "{prompt}", "--input", "in.jsonl", "--set", "schema=schema.json", *server.flags]
         took = measure([COMMAND, "plan", *job], folder)
+        assert "1,000,000" in (folder / "said.txt").read_text()
     print(f"A million rows: {took.seconds:.1f} s, {took.cpu:.1f} CPU s, {took.megabytes:.0f} MB")
 
 

@@ -24,7 +24,6 @@ WORK = {
     "check": (12_000, ("check", "--model", "tiny", "--set", "method=zero-shot")),
     "prompts, 16 sampled tokens": (2_000, ("prompts", "--model", "tiny", *SAMPLING)),
 }
-# In a process of its own, so that this one stays small and quick to fork.
 MAKE_NETWORK = """
 import sys, torch, transformers
 torch.manual_seed(0)

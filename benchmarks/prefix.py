@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from harness import COMMAND, WORDS, measure, scratch
+from harness import COMMAND, WORDS, measure, scratch, show, show_headers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, REPLY_TOKENS, TURNS = 64, 16, 3
@@ -72,16 +72,14 @@ def model_alone(texts: list[str], labels: list[str]) -> None:
     for name, settings in WORK.items():
         seconds(texts[:1], settings)  # the vocabulary and the grammar are made once
         none, one, four = (seconds(prompts(texts, labels, count), settings) for count in (0, 1, 4))
-        print(
-            f"The model alone, {name}: {none:.2f} CPU s; behind one prefix {one:.2f} ({one / none:.2f}x); "
-            f"behind four {four:.2f} ({four / none:.2f}x)"
-        )
+        show(name.capitalize(), f"{none:.2f}", f"{one:.2f} ({one / none:.2f} times)", f"{four:.2f}")
 
 
 if __name__ == "__main__":
     data = texts_and_labels(sys.argv[1] if sys.argv[1:] else None)
     turns = [[whole_command(prompts(*data, count)) for count in (0, 1)] for _ in range(TURNS)]
     without, behind = (list(map(median, zip(*runs, strict=True))) for runs in zip(*turns, strict=True))
+    show_headers("Work", "No instruction", "One instruction", "Four different ones")
     for unit, plain, long in zip(("seconds", "CPU seconds", "peak MB"), without, behind, strict=True):
-        print(f"The command, {unit}: {plain:.1f}; behind the prefix {long:.1f} ({long / plain:.2f}x)")
+        show(f"The command, {unit}", f"{plain:.1f}", f"{long:.1f} ({long / plain:.2f} times)", "")
     model_alone(*data)

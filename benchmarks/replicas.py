@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable
 
 import aiohttp
 from aiohttp import web
-from harness import COMMAND, WORDS, check_echoes, measure, scratch
+from harness import COMMAND, WORDS, check_echoes, measure, scratch, show, show_headers
 
 REPLICAS, PREFIXES, ROWS = 4, 200, 4000
 MISS_SECONDS, HIT_SECONDS, WRITING_SECONDS = 0.02, 0.002, 0.05
@@ -76,8 +76,7 @@ def main() -> None:
     def fresh(room: int) -> list[str]:
         return [asyncio.run_coroutine_threadsafe(serve(room), loop).result() for _ in range(REPLICAS)]
 
-    print("| Prefixes that a replica holds | Least busy, seconds | nightmill, seconds | Ratio |")
-    print("| --- " * 4 + "|")
+    show_headers("Prefixes that a replica holds", "Least busy, seconds", "nightmill, seconds", "Ratio")
     for room in (64, 32):
         baseline = asyncio.run(least_busy(fresh(room), prompts))
         with scratch() as folder:
@@ -86,7 +85,7 @@ def main() -> None:
             flags = ["--backend", "vllm", "--model", "m", "--base-url", ",".join(fresh(room))]
             ours = measure([COMMAND, "run", "prompts", "--input", "in.jsonl", "--out", "out", *flags], folder)
             check_echoes(folder / "out/results.parquet", ROWS, "id")
-        print(f"| {room} | {baseline:.1f} | {ours.seconds:.1f} | {baseline / ours.seconds:.1f} |")
+        show(room, f"{baseline:.1f}", f"{ours.seconds:.1f}", f"{baseline / ours.seconds:.1f}")
 
 
 if __name__ == "__main__":

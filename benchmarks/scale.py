@@ -6,14 +6,13 @@ Usage: scale.py [ROWS...]
 import statistics
 import sys
 
-from harness import COMMAND, check_echoes, measure, scratch, serving, write_prompts
+from harness import COMMAND, check_echoes, measure, scratch, serving, show, show_headers, write_prompts
 
 SIZES = [int(rows) for rows in sys.argv[1:]] or [30_000, 300_000, 1_000_000]
 
 
 def main() -> None:
-    print("| Rows | Seconds | Microseconds a row | Peak MB | Seconds, all stored | Peak MB |")
-    print("| --- " * 6 + "|")
+    show_headers("Rows", "Seconds", "Microseconds a row", "Peak MB", "Seconds, all stored", "Peak MB")
     for rows in SIZES:
         with serving(0) as server, scratch() as folder:
             write_prompts(folder / "in.jsonl", rows)
@@ -22,17 +21,15 @@ def main() -> None:
             assert server.counts()["answered"] == rows
             for out in ("cold", "stored"):
                 check_echoes(folder / out / "results.parquet", rows)
-            print(
-                f"| {rows:,} | {cold.seconds:.1f} | {1e6 * cold.seconds / rows:,.0f} "
-                f"| {cold.megabytes:.0f} | {stored.seconds:.1f} | {stored.megabytes:.0f} |",
-                flush=True,
-            )
+            cells = f"{cold.seconds:.1f}", f"{1e6 * cold.seconds / rows:,.0f}", f"{cold.megabytes:.0f}"
+            show(f"{rows:,}", *cells, f"{stored.seconds:.1f}", f"{stored.megabytes:.0f}")
             quick = {
                 arguments: statistics.median(
                     measure([COMMAND, *arguments.split()], folder).seconds for _ in range(3)
                 )
                 for arguments in ("--help", "status cold")
             }
+    print()
     print(", ".join(f"`nightmill {arguments}` {seconds:.2f} s" for arguments, seconds in quick.items()))
 
 

@@ -1,4 +1,4 @@
-"""A Chat Completions server that takes as little of the machine as it can.
+"""A Chat Completions and Gemini server that takes as little of the machine as it can.
 
 Usage: server.py LATENCY [UNIT PER_MINUTE STATED], for a fixed latency and an optional token bucket, or
 server.py batching SEATS STEP PER_REQUEST STATES_QUEUE, where a prompt's last word is its reply's length.
@@ -70,7 +70,9 @@ class Connection(asyncio.Protocol):
         if not whole or len(body) < length:
             return
         self.buffer = b""
-        if head.startswith(b"POST"):
+        if head.startswith(b"POST /v1/models/"):
+            self.answer_as_gemini(msgspec.json.decode(body))
+        elif head.startswith(b"POST"):
             self.answer(msgspec.json.decode(body))
         elif head.startswith(b"GET /v1 "):
             self.send(200, dict(counts))
@@ -82,6 +84,13 @@ class Connection(asyncio.Protocol):
         else:
             self.send(404, {})
 
+    def answer_as_gemini(self, request: dict) -> None:
+        counts["answered"] += 1
+        prompt = "".join(part.get("text", "") for part in request["contents"][-1]["parts"])
+        candidate = {"content": {"parts": [{"text": f"echo {prompt}"}]}, "finishReason": "STOP"}
+        usage = {"promptTokenCount": len(prompt) // 4, "candidatesTokenCount": 20}
+        self.send(200, {"candidates": [candidate], "usageMetadata": usage})
+
     def answer(self, request: dict) -> None:
         content = request["messages"][-1]["content"] if request["messages"] else ""  # curator probes so
         prompt = content if isinstance(content, str) else content[0]["text"]
@@ -92,6 +101,8 @@ class Connection(asyncio.Protocol):
             self.send(429, REFUSAL, headers)
             return
         text = "Yes" if "Yes or No" in prompt or "True" in prompt else f"echo {prompt}"
+        if request["model"] == "teacher":  # for a classifier to learn
+            text = "Yes" if "river" in prompt else "No"
         choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": text}}
         if request["model"] in ("small", "large"):
             choice |= yes_or_no(prompt, is_small=request["model"] == "small")

@@ -1,16 +1,31 @@
-"""Time and peak memory on work of unusual shapes, each small and ten times as large."""
+"""Time and peak memory on work of unusual shapes, each small and ten times as large.
+
+Usage: shapes.py [ROWS], where ROWS is the smaller count of the last line, with repeated prompts.
+"""
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import COMMAND, Measured, Server, check_echoes, measure, scratch, serving, write_prompts
+from harness import (
+    COMMAND,
+    Measured,
+    Server,
+    check_echoes,
+    check_rows,
+    measure,
+    scratch,
+    serving,
+    show,
+    show_headers,
+    write_prompts,
+)
 
 from nightmill.store.database import Database
 
+REPEATED_ROWS = int(sys.argv[1]) if sys.argv[1:] else 100_000
 SLOW_FIRST_ROW = """
 import asyncio
 
@@ -70,11 +85,7 @@ def documents(server: Server, folder: Path, count: int) -> Measured:
         (folder / f"documents/{number:06}.txt").write_text(f"{number}: {'word ' * 1000}end")
     flags = ["--input", "documents", "--column", "prompt=text", "--out", "out", *server.flags]
     measured = measure([COMMAND, "run", "prompts", *flags], folder)
-    check = (
-        "import polars as pl, sys; table = pl.read_parquet('out/results.parquet');"
-        "assert (table['response'] == 'echo ' + table['text']).sum() == int(sys.argv[1])"
-    )
-    subprocess.run([sys.executable, "-c", check, str(count)], cwd=folder, check=True)
+    check_rows(folder / "out", count, "response = 'echo ' || text")
     return measured
 
 
@@ -105,13 +116,13 @@ def repeated_prompts(server: Server, folder: Path, rows: int) -> Measured:
 
 
 def large_store(server: Server, folder: Path, answers: int) -> Measured:
-    subprocess.run([sys.executable, __file__, folder / "cache", str(answers)], check=True)
+    fill(folder / "cache", answers)
     write_prompts(folder / "in.jsonl", 30_000)
     return echoing(server, folder, 30_000)
 
 
 def fill(store: Path, answers: int) -> None:
-    """In a process of its own, and in the keys' order, which is the quick way to fill an index."""
+    """In the keys' order, which is the quick way to fill an index."""
     value = json.dumps({"model": "other", "value": {"text": "word " * 20}}).encode()
     with Database(store) as database:
         for start in range(0, answers, 100_000):
@@ -123,26 +134,25 @@ SHAPES: dict[str, tuple[Callable[[Server, Path, int], Measured], int]] = {
     "Rows with a 30 kB prompt and as long a reply": (long_rows, 1_000),
     "Rows of 500 columns": (wide_rows, 1_000),
     "Rows that each have a key of their own": (sparse_rows, 1_500),
-    "CSV shards of 20 rows": (shards, 500),
+    "CSV shards of 20 rows": (shards, 200),
     "Documents of 5 kB in a folder": (documents, 2_000),
     "Rows with 200 samples each": (many_outputs, 50),
     "Rows, of which the first ends last": (slow_row, 5_000),
     "Answers in the store before a run of 30,000 rows": (large_store, 300_000),
-    "Rows that repeat 1,000 prompts at temperature 0": (repeated_prompts, 1_000_000),
+    "Rows that repeat 1,000 prompts at temperature 0": (repeated_prompts, REPEATED_ROWS),
 }
 
 
 def main() -> None:
-    print("| Work | Count | Seconds | Peak MB | Ten times as many: seconds | Peak MB |")
-    print("| --- " * 6 + "|")
+    show_headers("Work", "Count", "Seconds", "Peak MB", "Ten times as many: seconds", "Peak MB")
     for name, (work, count) in SHAPES.items():
         cells = [name, f"{count:,}"]
         for size in (count, 10 * count):
             with serving(0) as server, scratch() as folder:
                 measured = work(server, folder, size)
             cells += [f"{measured.seconds:.1f}", f"{measured.megabytes:.0f}"]
-        print("|", " | ".join(cells), "|", flush=True)
+        show(*cells)
 
 
 if __name__ == "__main__":
-    fill(Path(sys.argv[1]), int(sys.argv[2])) if sys.argv[1:] else main()
+    main()
