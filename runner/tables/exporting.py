@@ -33,14 +33,26 @@ def file_for(target: Path) -> Path:
     return target
 
 
-def export_table(results: Path, target: Path, *, select: Sequence[str] = (), where: str | None = None) -> int:
+def export_table(
+    results: Path,
+    target: Path,
+    *,
+    select: Sequence[str] = (),
+    where: str | None = None,
+    distinct: bool = False,
+) -> int:
     """Write the Parquet file `results` in the format that `target` names. Returns the number of rows."""
     file = file_for(target)
     with _usage_errors(where):
-        table = _rows_where(results, where)
-        columns = list(map(named, headers_for(select, table.collect_schema().names())))
-        table = table.select(columns) if select else table
-        groups = _groups(results, columns or [pl.all()], where) if has_repeats(results) else None
+        table = pl.scan_parquet(results, glob=False)
+        columns = list(map(named, headers_for(select, table.collect_schema().names()))) or [pl.all()]
+        is_chosen = _condition(where)
+        if distinct:  # with the condition as a field, so that a row which is left out hides no other
+            is_chosen &= pl.struct(
+                pl.struct(columns).alias("cells"), is_chosen.alias("chosen")
+            ).is_first_distinct()
+        table = table.filter(is_chosen).select(columns)
+        groups = _groups(results, columns, is_chosen) if has_repeats(results) else None
         pieces = [table] if groups is None else _slices(groups)
         with saving(file) as draft:
             match file.suffix.lower():
@@ -57,10 +69,10 @@ def export_table(results: Path, target: Path, *, select: Sequence[str] = (), whe
         return row_count(table)
 
 
-def _groups(results: Path, columns: list[pl.Expr], condition: str | None) -> Iterator[pl.DataFrame]:
+def _groups(results: Path, columns: list[pl.Expr], is_chosen: pl.Expr) -> Iterator[pl.DataFrame]:
     """The chosen rows and columns of each row group. A condition may look at the whole table."""
     table, start = pl.scan_parquet(results, glob=False), 0
-    chosen = table.with_columns(pl.sql_expr(condition or "TRUE").alias("")).select("").collect().to_series()
+    chosen = table.with_columns(is_chosen.alias("")).select("").collect().to_series()
     for group in read_groups(results, table.select(columns)):
         yield group.filter(chosen.slice(start, group.height))
         start += group.height
@@ -80,16 +92,15 @@ def export_chat(
     if target.suffix.lower() != ".jsonl":
         raise UsageError("Conversations are written as JSON Lines, so the name must end in .jsonl.")
     with _usage_errors(where):
-        table = _rows_where(results, where)
+        table = pl.scan_parquet(results, glob=False).filter(_condition(where))
         answered = table.filter(pl.col(names["statuses"]["status"]) == "ok")
         with saving(target) as draft:
             count = write_chat(answered, chat, draft)
         return count, row_count(table) - count
 
 
-def _rows_where(results: Path, condition: str | None) -> pl.LazyFrame:
-    table = pl.scan_parquet(results, glob=False)
-    return table if condition is None else table.filter(pl.sql_expr(condition))
+def _condition(where: str | None) -> pl.Expr:
+    return pl.lit(True) if where is None else pl.sql_expr(where)
 
 
 @contextmanager

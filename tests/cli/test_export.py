@@ -18,6 +18,7 @@ from nightmill import UsageError
 from nightmill.cli.commands.export import command
 from nightmill.engine.folder.run_folder import RunFolder
 from nightmill.tables.exporting import export_table
+from nightmill.tables.repeats import write_groups
 from nightmill.tables.shapes import vector
 
 FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "\uff1d1", '=HYPERLINK("x")']
@@ -37,6 +38,16 @@ def exported(folder, table, name):
     pl.DataFrame(table).write_parquet(folder / "table.parquet")
     export_table(folder / "table.parquet", folder / name)
     return folder / name
+
+
+@pytest.mark.parametrize("has_repeats", [False, True])
+def test_distinct_rows_are_the_first_of_those_that_are_chosen(tmp_path, has_repeats):
+    table = pl.DataFrame({"id": range(6), "chosen": [["a"], ["b"], ["a"], None, ["b"], None]})
+    source, target = tmp_path / "table.parquet", tmp_path / "out.parquet"
+    write_groups(table.iter_slices(2), table.schema, source) if has_repeats else table.write_parquet(source)
+    assert export_table(source, target, distinct=True) == 6
+    assert export_table(source, target, select=["chosen"], where="id > 0", distinct=True) == 3
+    assert pl.read_parquet(target)["chosen"].to_list() == [["b"], ["a"], None]
 
 
 def test_each_format_through_the_command(cli, server, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -117,6 +118,19 @@ def test_the_tails_of_an_event_that_says_nothing_are_not_specific(server):
     empty, fishing = table.partition_by("head")
     assert empty["specificity"].abs().max() < 0.5  # rounding in bfloat16
     assert fishing["specificity"].max() > 3
+
+
+def test_the_export_recipe_says_each_thing_once_though_an_event_is_repeated(server, cli):
+    server.answer = lambda body: "Yes"
+    heads = ["PersonX catches a salmon", "PersonX thanks PersonY", "PersonX catches a salmon"]
+    rows = [{"id": number, "head": head, "relation": "xWant"} for number, head in enumerate(heads)]
+    settings = {"design": "1", "constraints": "none", "weights": "small"}
+    table = nightmill.run("populate", rows, settings=settings, workers=1, out="runs/kb", **server.options)
+    recipe = re.search(r"^nightmill (export runs/kb .*)", (ROOT / "docs/cosmo.md").read_text(), re.MULTILINE)
+    assert cli(*shlex.split(recipe[1])).returncode == 0
+    once = table.filter("plausible", pl.col("duplicate_of").is_null(), pl.col("id") < 2)
+    assert once["head"].n_unique() == 2
+    assert pl.read_csv("kb.csv")["head", "tail"].equals(once["head", "tail"])
 
 
 def test_the_tree_has_one_events_accepted_tails_best_first():

@@ -14,6 +14,7 @@ from ..printing import say
 @click.option(
     "--where", metavar="SQL", help="Write only the rows that meet a condition, such as \"status = 'ok'\"."
 )
+@click.option("--distinct", is_flag=True, help="Leave out a row whose cells are those of an earlier one.")
 @click.option("--chat", is_flag=True, help="Write the rows that are ok as conversations, for fine-tuning.")
 @click.option(
     "--user", multiple=True, metavar="COLUMN", help="For --chat: the question, if not `prompt` or `messages`."
@@ -32,6 +33,7 @@ def command(
     target: str,
     select: tuple[str, ...],
     where: str | None,
+    distinct: bool,
     chat: bool,
     user: tuple[str, ...],
     assistant: tuple[str, ...],
@@ -57,6 +59,8 @@ def command(
         raise UsageError(
             "A conversation's columns are chosen with --user and --assistant, not with --select."
         )
+    if as_chat and distinct:
+        raise UsageError("--distinct is for tables, and not for conversations.")
     with destination(target, file_for) as file, finished_rows(run) as (results, names):
         written = file_for(file)
         if written.resolve() == run.results.resolve():
@@ -75,7 +79,7 @@ def command(
             )
             rows, left_out = export_chat(results, file, names, turns, where=where)
         else:
-            rows, left_out = export_table(results, file, select=select, where=where), 0
+            rows, left_out = export_table(results, file, select=select, where=where, distinct=distinct), 0
     say(f"Wrote {rows:,} rows to {target}.")
     if left_out:
         say(f"Left out {left_out:,} that are not ok, or are no whole conversation.", "yellow")
