@@ -227,12 +227,27 @@ def test_the_converter_starts_again_after_a_file_has_ended_it():
     with Path("swells.eml").open("wb") as file:
         file.truncate(2**31)
     worker = Worker()
-    assert "within 1 GiB" in worker.read(Path("swells.eml"), None, verbatim=False).fault
+
+    def read(name):
+        worker.begin(Path(name), None, verbatim=False)
+        return worker.finish()
+
+    assert "within 1 GiB" in read("swells.eml").fault
     worker._process.send_signal(signal.SIGSTOP)  # so that it takes the request and never answers
     threading.Timer(0.1, worker._process.kill).start()
-    assert "damaged" in worker.read(Path("a.docx"), None, verbatim=False).fault
-    assert worker.read(Path("a.docx"), None, verbatim=False).text == "Fine"
+    assert "damaged" in read("a.docx").fault
+    assert read("a.docx").text == "Fine"
     worker.close()
+
+
+def test_documents_that_are_converted_side_by_side_keep_their_own_texts(monkeypatch):
+    monkeypatch.setattr("nightmill.models.hardware.usable_cores", lambda: 3)
+    chance = random.Random(0)
+    names = [f"{number:02}.{chance.choice(['docx', 'txt', 'pdf'])}" for number in range(50)]
+    save({f"docs/{name}": docx(name) if name.endswith("docx") else name for name in names})
+    with pytest.warns(UserWarning, match="The PDF cannot be read"):
+        texts = [row["text"] for row in read_rows("docs", ["text"])]
+    assert texts == [None if name.endswith("pdf") else name for name in names]
 
 
 @pytest.mark.parametrize("name", ["long.md", "long.txt", "budget.docx"])
@@ -259,7 +274,8 @@ def test_a_table_stays_a_table():
 def test_a_new_converter_buys_only_new_files(server, monkeypatch, flags):
     save({"docs/a.docx": docx("Old")})
     ask(server, "docs", **flags)
-    monkeypatch.setattr(Worker, "read", lambda _, path, *__, **___: Reading(f"new {path.stem}"))
+    monkeypatch.setattr(Worker, "begin", lambda worker, path, *_, **__: setattr(worker, "path", path))
+    monkeypatch.setattr(Worker, "finish", lambda worker: Reading(f"new {worker.path.stem}"))
     ask(server, "docs", **flags)
     save({"docs/b.docx": docx("Added")})
     assert ask(server, "docs", **flags)["text"].to_list() == ["Old", "new b"]
@@ -271,7 +287,7 @@ def test_a_run_of_release_0_2_goes_on_with_the_text_that_it_had(server, monkeypa
     markup = "<p>Hello</p>"
     save({"docs/a.html": markup})
     with monkeypatch.context() as patch:
-        patch.setattr(Worker, "read", lambda *_, **__: Reading(markup))
+        patch.setattr(Worker, "finish", lambda _: Reading(markup))
         ask(server, "docs", out="out")
     manifest = Path("out/.nightmill/input/input.json")
     fields = json.loads(manifest.read_text())

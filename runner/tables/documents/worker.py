@@ -46,13 +46,18 @@ class Worker:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
-    def read(self, path: Path, encoding: str | None, *, verbatim: bool) -> Reading:
+    def begin(self, path: Path, encoding: str | None, *, verbatim: bool) -> None:
         process = self._process = self._process or _start()
         assert process.stdin
-        assert process.stdout
         request = os.fsencode(path.absolute()), encoding, verbatim
         process.stdin.write(msgspec.json.encode(request) + b"\n")
         process.stdin.flush()
+
+    def finish(self) -> Reading:
+        """Wait for the document that was begun."""
+        process = self._process
+        assert process
+        assert process.stdout
         if (answer := process.stdout.readline()).endswith(b"\n"):
             return msgspec.json.decode(answer, type=Reading)
         status = process.wait()

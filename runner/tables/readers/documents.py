@@ -36,9 +36,11 @@ class DocumentReader:
         options = self._options
         needs_text = bool(options.columns.missing(["path", *added]))
         may_read_text = reads_text or not options.columns.required
+        files = [
+            (file, name in options.verbatim_files) for file, name in zip(self._files, names, strict=True)
+        ]
         with closing(Conversions(options.scratch, options.begun_copy, options.encoding)) as conversions:
-            for index, (file, name) in enumerate(zip(self._files, names, strict=True)):
-                reading = conversions.read(file, verbatim=name in options.verbatim_files)
+            for index, (name, reading) in enumerate(zip(names, conversions.readings(files), strict=True)):
                 if (shown := replace_surrogates(name)) != name:
                     reading = Reading(None, "The file's name is not valid UTF-8. Rename it.", is_sound=False)
                 if reading.fault and (needs_text or (may_read_text and not reading.is_sound)):
