@@ -19,6 +19,7 @@ _CONVERTED_TO = {"HEIF": "JPEG", "AVIF": "JPEG", "TIFF": "PNG", "BMP": "PNG"}
 _OPENED = [name for name in (*_SENT_AS, *_CONVERTED_TO) if name != "MPO"]
 _MOST_DECODED_PIXELS = 120_000_000  # a phone's 108 megapixels pass, and take under 500 MB
 _QUALITY = 90  # small print stays sharp
+_QUICK, _SMALL = 1, 6  # PNG's levels of compression. The first is a sixth larger, in a third of the time.
 _SHRINK = 0.75
 _one_at_a_time = threading.Lock()  # so that memory holds only one image's pixels
 
@@ -61,7 +62,7 @@ def shrunk(content: bytes, label: str, most_bytes: int, longest_side: int) -> tu
         while True:
             pixels.thumbnail((side, side))
             for name in formats:
-                if len(saved := _saved(pixels, name)) <= most_bytes:
+                if len(saved := _saved(pixels, name, _SMALL)) <= most_bytes:
                     return f"image/{name.lower()}", saved
             formats, side = ["JPEG"], int(side * _SHRINK)
 
@@ -107,10 +108,10 @@ def _pixels(image: Image.Image) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _saved(image: Image.Image, name: str) -> bytes:
+def _saved(image: Image.Image, name: str, level: int = _QUICK) -> bytes:
     if name == "JPEG" and image.mode == "RGBA":
         paper = Image.new("RGB", image.size, "white")
         paper.paste(image, mask=image)
         image = paper
-    image.save(saved := io.BytesIO(), name, quality=_QUALITY, exif=b"")
+    image.save(saved := io.BytesIO(), name, quality=_QUALITY, compress_level=level, exif=b"")
     return saved.getvalue()
