@@ -5,7 +5,7 @@ MARKERS ?= not slow
 BENCHMARKS ?= peers.py features.py "prefix.py $(wildcard $(NIGHTMILL_DATA)/teachers/banking77.csv)" \
 	"avx2.py .venv-0.2.0" scale.py shapes.py shared_store.py plan.py pipelines.py formats.py papers.py \
 	batching_server.py replicas.py limits.py pool.py gpu_batches.py check.py generate.py overlap.py \
-	"batching_server.py simulated" cascade.py "learned.py 50"
+	"batching_server.py simulated" cascade.py learned.py
 
 .PHONY: setup demo test lint pytest test-all resolve docs soak slurm s3 coverage real-servers bench
 
@@ -79,7 +79,7 @@ real-servers: .venv/.installed-dev
 .venv-0.2.0:
 	git clone --quiet . $@ && git -C $@ checkout --quiet 057961f && $(MAKE) -C $@ setup || (rm -rf $@; false)
 
-# About 45 minutes on two cores. A script that fails does not stop the others.
+# Under 50 minutes on two cores. A script that fails does not stop the others.
 bench: setup .venv/.installed-dev .venv-deluge .venv-curator .venv-0.2.0
 	@failed=; for script in $(BENCHMARKS); do \
 		began=$$(date +%s); printf '\n## %s\n' "$$script"; \

@@ -14,7 +14,7 @@ from pathlib import Path
 from harness import COMMAND, measure, scratch, show, show_headers
 
 MODEL = "google/flan-t5-base"
-SIZES, BATCH = (100, 1000), 32
+SIZES, BATCH = (60, 600), 32
 
 
 def transformers_loop(folder: str, precision: str, prompts_file: str, odds_file: str) -> None:

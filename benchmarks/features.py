@@ -3,6 +3,7 @@
 Usage: features.py [WORD...], for only the lines that have one of those words. The servers answer at once.
 """
 
+import io
 import json
 import sys
 from collections.abc import Callable
@@ -33,7 +34,7 @@ from engine.test_recordings import video, wav
 from fake_gemini import FakeGemini
 from fake_openai import FakeOpenAI
 from notice_server import notice_server
-from tables.test_documents import docx, pptx, typed, workbook
+from tables.test_documents import docx, photograph, pptx, typed, workbook
 
 ROWS, FILES, SHARDS = 1300, 130, 4
 ECHOED = "response = 'echo ' || prompt"
@@ -60,9 +61,15 @@ FORMATS: dict[str, Callable[[list[str]], bytes]] = {
     "xlsx": lambda lines: workbook({f"A{row}": line for row, line in enumerate(lines, 1)}),
     "html": lambda lines: "".join(f"<p>{line}</p>" for line in lines).encode(),
     "eml": lambda lines: "\n".join(["From: ann@example.com", "Subject: Rent", "", *lines]).encode(),
+    "tiff": lambda lines: tiff() + lines[0].encode(),
     "wav": lambda lines: wav(48_000) + lines[0].encode(),
     "mp4": lambda lines: video() + (8 + len(lines[0])).to_bytes(4) + b"free" + lines[0].encode(),
 }
+
+
+def tiff() -> bytes:
+    photograph().save(saved := io.BytesIO(), "TIFF")
+    return saved.getvalue()
 
 
 def prompts(folder: Path, count: int) -> str:
@@ -120,8 +127,8 @@ def documents(name: str, suffix: str) -> Work:
     return Work(f"Documents of a page: {name}", {}, 'prompt = "{text}"', holds, FILES, partial(files, suffix))
 
 
-def recordings(name: str, suffix: str) -> Work:
-    return Work(name, GEMINI, ATTACHING, "response = 'echo ' || path", FILES, partial(files, suffix))
+def attachments(name: str, suffix: str, count: int = FILES) -> Work:
+    return Work(name, GEMINI, ATTACHING, "response = 'echo ' || path", count, partial(files, suffix))
 
 
 def all_work(notices: str) -> list[Work]:
@@ -133,6 +140,7 @@ def all_work(notices: str) -> list[Work]:
         Work("With both", BUDGET, is_shared=True),
         Work("With `--notify`", {"notify": notices}),
         Work("With `--api-key-command`", {"api_key_command": "echo key"}),
+        Work("With `--id`", {"id": "prompt"}),
         Work("On Gemini", GEMINI),
         Work("With `--batch`", {"batch": True}, batches=FakeOpenAI),
         Work("With `--batch`, on Gemini", {"batch": True}, batches=FakeGemini),
@@ -153,8 +161,9 @@ def all_work(notices: str) -> list[Work]:
         documents("Excel", "xlsx"),
         documents("HTML", "html"),
         documents("mail", "eml"),
-        recordings("Sounds of 3 seconds, on Gemini", "wav"),
-        recordings("Videos of 3 seconds, on Gemini", "mp4"),
+        attachments("TIFF images of 300 x 400, on Gemini", "tiff", FILES // 3),
+        attachments("Sounds of 3 seconds, on Gemini", "wav"),
+        attachments("Videos of 3 seconds, on Gemini", "mp4"),
     ]
 
 

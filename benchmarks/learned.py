@@ -1,6 +1,6 @@
 """`--cheap learned`: the rows that it spares on real tasks, and its guarantees on simulated ones.
 
-learned.py [RUNS]           seeded runs of each simulated task; the usual 1,000 take over half an hour
+learned.py [RUNS]           seeded runs of each simulated task, 1,000 unless told
 learned.py FILE.csv ...     five runs of the command on each file, whose answers a local server replays
 learned.py make FOLDER      writes ckbp2.csv and feelings.csv from the public data
 
@@ -9,6 +9,7 @@ A file has the columns `text`, `llm` (a model's answer) and perhaps `gold`.
 
 import csv
 import json
+import os
 import random
 import sys
 from collections import defaultdict
@@ -16,6 +17,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from statistics import mean
 from typing import Any
+
+# The threads of NumPy's and SciPy's libraries get in each other's way on matrices this small.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 from cascade import TARGETS, TRIALS, recorded_replies
 from harness import COMMAND, measure, scratch, show, show_headers

@@ -43,5 +43,5 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         compare(sys.argv[1], *map(int, sys.argv[2:]))
     else:
-        for weights, events in (("base", 50), ("base", 500), ("small", 500)):
-            compare(weights, events, usable_cores())
+        for events in (50, 500):
+            compare("base", events, usable_cores())
