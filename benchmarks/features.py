@@ -55,7 +55,7 @@ ATTACHING = 'prompt = "{path}"\nattach = ["path"]'
 PAGE = ["The tenant shall pay the rent on the first day of each month."] * 40
 FORMATS: dict[str, Callable[[list[str]], bytes]] = {
     "txt": lambda lines: "\n".join(lines).encode(),
-    "pdf": lambda lines: typed(*lines),
+    "pdf": lambda lines: typed(*lines).replace(b"[0 0 300 99]", b"[0 -500 300 99]"),  # a page for all lines
     "docx": lambda lines: docx(" ".join(lines)),
     "pptx": lambda lines: pptx(" ".join(lines)),
     "xlsx": lambda lines: workbook({f"A{row}": line for row, line in enumerate(lines, 1)}),
@@ -124,6 +124,7 @@ class Work(NamedTuple):
 
 def documents(name: str, suffix: str) -> Work:
     holds = "response = 'echo ' || text AND STRPOS(text, 'File ' || path || ' begins') > 0"
+    holds += " AND LENGTH(text) > 2400"
     return Work(f"Documents of a page: {name}", {}, 'prompt = "{text}"', holds, FILES, partial(files, suffix))
 
 
