@@ -1,7 +1,7 @@
 """Replies and the pool's results, as values in the store."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -38,6 +38,10 @@ class Answers:
         self.store = store
         # A stored value never changes, so the answer that replaces a void one has a key of its own.
         self._replacement_keys: dict[Key, Key] = {}
+
+    def read_ahead(self, keys: Iterable[Key]) -> None:
+        """Make it quicker to read these in this turn of the loop."""
+        self.store.reader.read_ahead(list(map(str, keys)))
 
     def reply(self, key: Key) -> Reply | None:
         stored: _StoredReply | None = self._read(_decode_reply, key)

@@ -77,6 +77,7 @@ _pipeline_job = partial(
     choice=lambda settings: settings.pipeline.choice(),
     check_input=_check_input,
     across_rows=_across_rows,
+    one_prompt=lambda settings: settings.pipeline.one_prompt(),
 )
 
 
@@ -102,6 +103,7 @@ def _prompts_columns(settings: PromptSettings) -> dict[str, Shape]:
     choice=lambda settings: settings.question.choice(),
     check_row=conversations.check_row,
     check_input=conversations.check_models,
+    one_prompt=conversations.one_prompt,
 )
 async def prompts(row: Row, ctx: Context[PromptSettings]) -> Row | list[Row]:
     return await conversations.answer(row, ctx)

@@ -1,7 +1,7 @@
 """One question to a model, and its reply as columns."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any
@@ -14,7 +14,7 @@ from ..backends.reply import Reply
 from ..engine.context.branches import current_place, set_place
 from ..engine.context.context import Context, Prompt
 from ..errors import RowError, Truncated, UsageError
-from ..spec.declaration import Row
+from ..spec.declaration import OnePrompt, Row
 from ..spec.schema import structure_of
 from ..tables.cells import is_blank
 from ..tables.shapes import INT64, Shape
@@ -82,6 +82,11 @@ class Question:
             )
         return fields
 
+    def as_one_prompt(self, prompt: Callable[[Row], Prompt | None]) -> OnePrompt | None:
+        """None with a schema, whose check may fail or hang, and so needs a running row."""
+        asking = self._asking
+        return None if asking.schema or asking.attach or asking.n > 1 else OnePrompt(prompt, self._cells)
+
     async def answers(
         self, ctx: Context[Any], prompt: Prompt, n: int, keywords: Mapping[str, Any]
     ) -> list[Row]:
@@ -97,22 +102,23 @@ class Question:
         return await asyncio.gather(*map(sample, range(1, n + 1)))
 
     async def _answer(self, ctx: Context[Any], prompt: Prompt, keywords: Mapping[str, Any]) -> Row:
-        columns: Row
-        reply: Reply | None
         try:
-            reply = await ctx.ask(prompt, schema=self._asking.schema, whole=True, **keywords)
+            return self._cells(await ctx.ask(prompt, schema=self._asking.schema, whole=True, **keywords))
         except RowError as error:
-            columns, reply = {"error": error}, getattr(error, "reply", None)
-            if reply is None:
+            columns: Row = {"error": error}
+            if (reply := getattr(error, "reply", None)) is None:
                 return columns
             if isinstance(error, Truncated) and not self._fields:
                 columns[self.reply_column] = reply.text
-        else:
-            if (record := reply.parsed) is None:
-                columns = {self.reply_column: reply.text}
-            else:
-                record = record if isinstance(record, dict) else record.model_dump(mode="json", by_alias=True)
-                columns = {name: record.get(name) for name in self._fields}
+            return self._with_details(columns, reply)
+
+    def _cells(self, reply: Reply) -> Row:
+        if (record := reply.parsed) is None:
+            return self._with_details({self.reply_column: reply.text}, reply)
+        record = record if isinstance(record, dict) else record.model_dump(mode="json", by_alias=True)
+        return self._with_details({name: record.get(name) for name in self._fields}, reply)
+
+    def _with_details(self, columns: Row, reply: Reply) -> Row:
         if self._asking.reasoning:
             columns[f"{self._prefix}reasoning"] = reply.reasoning or None
         if reply.logprobs:

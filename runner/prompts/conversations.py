@@ -9,7 +9,7 @@ import msgspec
 
 from ..engine.context.context import Context, Prompt
 from ..errors import UsageError
-from ..spec.declaration import Row
+from ..spec.declaration import OnePrompt, Row
 from ..spec.job import Variant
 from ..spec.parameters import flattened
 from ..tables.cells import without_nulls
@@ -34,24 +34,26 @@ class PromptSettings(Asking):
 
 async def answer(row: Row, ctx: Context[PromptSettings]) -> Row | list[Row]:
     settings, keywords = ctx.settings, {}
-    prompt: Prompt
-    n = settings.n
+    prompt, n = _prompt(row, settings), settings.n
     if row.get("messages"):
-        prompt = _messages(row, settings)
         own = _own_parameters(row)
         if "model" in own and ctx.model_is_default and not settings.replace_model:
             keywords["model"] = own["model"]
         n = n if n > 1 else own.get("n", 1)
         # The run's parameters win, so that --set works on a request file as on any input.
         keywords["defaults"] = {name: value for name, value in own.items() if name not in _NOT_SENT}
-    else:
-        text = row.get("prompt")
-        prompt = conversation(settings.opening, text if type(text) is str else as_text(text, "prompt"))
     if settings.attach:
         keywords["attach"] = await attachments(ctx, row, settings.attached_fields)
         if not keywords["attach"]:
             raise nothing_in(settings.attached_fields)
     return returned(await settings.question.answers(ctx, prompt, n, keywords))
+
+
+def one_prompt(settings: PromptSettings) -> OnePrompt | None:
+    def prompt(row: Row) -> Prompt | None:
+        return None if "custom_id" in row and _own_parameters(row) else _prompt(row, settings)
+
+    return settings.question.as_one_prompt(prompt)
 
 
 def check_row(row: Row, _: PromptSettings) -> None:
@@ -92,6 +94,13 @@ def check_models(rows: Callable[[], Iterator[Row]], variants: Sequence[Variant])
                 f"The request {row['custom_id']!r} is for {own}, and the run names {min(others)}. Name no "
                 "model to use the file's own, or add --set replace_model=true to use the run's."
             )
+
+
+def _prompt(row: Row, settings: PromptSettings) -> Prompt:
+    if row.get("messages"):
+        return _messages(row, settings)
+    text = row.get("prompt")
+    return conversation(settings.opening, text if type(text) is str else as_text(text, "prompt"))
 
 
 def _messages(row: Row, settings: PromptSettings) -> list[Row]:

@@ -12,7 +12,7 @@ from ..engine.context.branches import set_place
 from ..engine.context.context import Context
 from ..engine.rows.outcomes import is_retryable
 from ..errors import RowError, UsageError, unknown_name
-from ..spec.declaration import Call, Needs, Row
+from ..spec.declaration import Call, Needs, OnePrompt, Row
 from ..spec.parameters import PARAMETERS
 from ..tables.cells import is_blank
 from ..tables.columns import fold
@@ -134,6 +134,10 @@ class Pipeline:
         if len(questions) < len(self.steps):
             raise UsageError("--cheap needs a job whose answer is a choice, so each step must be a prompt.")
         return [name for one in questions for name in one.choice(is_the_answer=one is questions[-1])]
+
+    def one_prompt(self) -> OnePrompt | None:
+        step = self._only_step
+        return step.question.as_one_prompt(step.prompt) if isinstance(step, Ask) else None
 
     @property
     def needs(self) -> Needs:

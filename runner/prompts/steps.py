@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from ..backends.faults import BadPrompt
-from ..engine.context.context import Context
+from ..engine.context.context import Context, Prompt
 from ..errors import UsageError
 from ..spec.declaration import Call, Row
 from ..spec.settings import SettingsForm
@@ -87,15 +87,19 @@ class Ask(Step):
         self.call = Call(keys.name, keys.backend, keys.model, keys.converted_parameters(), keys.schema)
 
     async def run(self, row: Row, ctx: Context[Any]) -> list[Row]:
-        prompt, keywords = self._prompt.fill(row), self._keywords
-        opening = [(role, template.fill(row)) for role, template in self._opening]
+        prompt, keywords = self.prompt(row), self._keywords
         if self.attached:
             keywords = {**keywords, "attach": await attachments(ctx, row, self.attached)}
             if not (keywords["attach"] or self.allows_blank):
                 raise nothing_in(self.attached)
-        elif not self.allows_blank:
+        return await self.question.answers(ctx, prompt, self._n, keywords)
+
+    def prompt(self, row: Row) -> Prompt:
+        text = self._prompt.fill(row)
+        opening = [(role, template.fill(row)) for role, template in self._opening]
+        if not (self.attached or self.allows_blank):
             self._refuse_blank(row)
-        return await self.question.answers(ctx, conversation(opening, prompt), self._n, keywords)
+        return conversation(opening, text)
 
     def _refuse_blank(self, row: Row) -> None:
         """Fail a row whose cells in the prompt are all empty. One empty cell among others may be right."""

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..errors import UsageError
 
@@ -33,6 +33,13 @@ class Call:
     is_conditional: bool = False  # some rows may skip it
 
 
+class OnePrompt(NamedTuple):
+    """A job that only passes `prompt(row)` to `ctx.ask`, and returns `cells(reply)` for a whole reply."""
+
+    prompt: Callable[[Row], Any]  # None for a row that takes more than that
+    cells: Callable[[Any], Row]
+
+
 @dataclass(frozen=True)
 class Declaration:
     needs: Needs | Callable[[Any], Needs] = ()
@@ -49,6 +56,7 @@ class Declaration:
     check_input: InputCheck | None = None
     across_rows: Callable[[Any], AcrossRows] | None = None
     gold: Mapping[str, str] | None = None
+    one_prompt: Callable[[Any], OnePrompt | None] | None = None
 
 
 def job(
@@ -67,6 +75,7 @@ def job(
     check_input: InputCheck | None = None,
     across_rows: Callable[[Any], AcrossRows] | None = None,
     gold: Mapping[str, str] | None = None,
+    one_prompt: Callable[[Any], OnePrompt | None] | None = None,
 ) -> Callable[[F], F]:
     """Describe a job function, so that mistakes are caught before anything is sent. Using it is optional.
 
@@ -83,7 +92,7 @@ def job(
     The rest serve the built-in jobs. `calls(settings)` lists all kinds of request that the job makes.
     `check_input(rows, variants)` reads as far as it needs. `across_rows(settings)` gives the columns that
     are filled in from the whole table. `gold` maps outputs to the optional columns that hold their labels,
-    for the report.
+    for the report. `one_prompt(settings)` lets rows whose reply is stored do without the function.
     """
     declaration = Declaration(**locals())
 

@@ -11,7 +11,7 @@ from ..backends.backend import Backend, Runtime
 from ..backends.options import BackendOptions
 from ..backends.registry import backend_class
 from ..store.location import local_folder
-from .declaration import AcrossRows, Call, Declaration, JobFunction, Row
+from .declaration import AcrossRows, Call, Declaration, JobFunction, OnePrompt, Row, declaration_of
 from .named_backends import resolved, table_of, users_backends
 from .spec import Spec
 from .target import Target, is_for_embeddings
@@ -93,6 +93,10 @@ class Job:
 
     def across_rows(self, variant: Variant) -> AcrossRows:
         return self.declaration.across_rows(variant.settings) if self.declaration.across_rows else {}
+
+    def one_prompt(self, variant: Variant) -> OnePrompt | None:
+        declared = declaration_of(self.function).one_prompt  # a cascade puts other functions in its place
+        return declared(variant.settings) if declared else None
 
     def check_input(self, rows: Callable[[], Iterator[Row]]) -> None:
         if self.declaration.check_input:

@@ -5,12 +5,15 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from diskcache.core import DBNAME, MODE_RAW
 
 from ..errors import RunStopped
 
 _CACHE_KILOBYTES = 16_000
-_GET = f"SELECT CAST(value AS BLOB) FROM Cache WHERE key = ? AND raw = 1 AND mode = {MODE_RAW}"
+_VALUE_OF = f"SELECT CAST(value AS BLOB) FROM Cache WHERE key = {{}} AND raw = 1 AND mode = {MODE_RAW}"
+_GET = _VALUE_OF.format("?")
+_GET_EACH = f"SELECT wanted.value, ({_VALUE_OF.format('wanted.value')}) FROM json_each(?) AS wanted"
 _FROM_PREFIX = "SELECT key FROM Cache WHERE key > ?1 AND key < ?1 || char(1114111)"
 
 
@@ -30,8 +33,15 @@ class Reader:
         self._execute = self._connection.cursor().execute
         self._execute(f"PRAGMA cache_size = -{_CACHE_KILOBYTES}")
         self._snapshot_end: asyncio.Handle | None = None
+        self._read_ahead: dict[str, bytes | None] = {}
+
+    def read_ahead(self, keys: list[str]) -> None:
+        """Read many values in one statement, which takes half the time, for `get` to give in this turn."""
+        self._read_ahead = dict(self._select(_GET_EACH, msgspec.json.encode(keys).decode()))
 
     def get(self, key: str) -> bytes | None:
+        if key in self._read_ahead:
+            return self._read_ahead[key]
         found = self._select(_GET, key)
         return found[0][0] if found else None
 
@@ -62,5 +72,5 @@ class Reader:
             raise store_failed(self._folder, error) from None
 
     def _end_snapshot(self) -> None:
-        self._snapshot_end = None
+        self._snapshot_end, self._read_ahead = None, {}
         self._connection.rollback()

@@ -201,7 +201,7 @@ class Context(Generic[S]):
         tools = toolbox(functions) if functions else {}
         structure = structure_of(options.schema) if options.schema else None
         request = target.changed(changes, defaults).request(
-            await self._with_media(_messages(prompt), attach) if attach else _messages(prompt),
+            await self._with_media(as_messages(prompt), attach) if attach else as_messages(prompt),
             structure.output_schema if structure else None,
             [one.tool for one in tools.values()] if tools else (),
         )
@@ -232,7 +232,7 @@ class Context(Generic[S]):
             raise UsageError(
                 f"{model} gives no log-probabilities on {client.options.backend} as it is. {advice}"
             )
-        request = target.for_scores().request(_messages(prompt), choices=choices)
+        request = target.for_scores().request(as_messages(prompt), choices=choices)
         reply, _ = await self._calls.reply(client, request)
         if reply.ending == "blocked":
             check_ending(reply, request, may_truncate=True)
@@ -250,7 +250,7 @@ class Context(Generic[S]):
         return array("f", reply.embeddings[0]).tolist()
 
 
-def _messages(prompt: Prompt) -> Sequence[Message]:
+def as_messages(prompt: Prompt) -> Sequence[Message]:
     if not prompt or (isinstance(prompt, str) and prompt.isspace()):
         raise BadPrompt("the prompt is empty")
     if isinstance(prompt, str):

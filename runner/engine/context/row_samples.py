@@ -9,6 +9,8 @@ from ...store.keys import Key
 from ...store.sample_keys import HASHED_PLACE_LENGTH, hashed_place
 from ...store.samples import StoredSamples
 
+FIRST_PLACE = "0"  # of a request that the job's main task has not made before
+
 
 class SampledCall(msgspec.Struct):
     equal_calls: "EqualCalls"

@@ -8,7 +8,7 @@ from ...calls.reply_checks import PromptCut
 from ...errors import RunStopped, Truncated
 from ...spec.options import Options
 from ...tables.parts import Outcome
-from ..context.tally import Tally
+from ..context.tally import Spent, Tally
 from .failures import cause_of
 
 # The first rows may be a bad patch. So after this many failures, as many rows from all over the window are
@@ -55,12 +55,8 @@ class BadJobCheck:
         if not self._is_on:
             return
         row = outcomes[0].index
-        is_good = any(one.error is None for one in outcomes) or _is_only_cut_short(outcomes, tally)
-        if is_good and (tally.input_tokens or tally.output_tokens):
-            self._is_on = False
-        elif is_good:  # it asked no model, as when a condition skips it, so the others may all fail
-            self._has_free_success = True
-            self._awaited_sample.discard(row)
+        if any(one.error is None for one in outcomes) or _is_only_cut_short(outcomes, tally):
+            self.row_succeeded(row, tally)
         elif any(isinstance(fault, PromptCut) for fault in tally.faults):
             self._count(row, outcomes[0].error or "", has_paid=True)
         elif tally.faults and all(isinstance(fault, BadPrompt) for fault in tally.faults):
@@ -69,6 +65,13 @@ class BadJobCheck:
             self._awaited_sample.discard(row)  # a replay costs nothing, and must reach the good rows
         else:
             self._count(row, outcomes[0].error or "", has_paid=bool(tally.output_tokens))
+
+    def row_succeeded(self, row: int, spent: Spent) -> None:
+        if spent.input_tokens or spent.output_tokens:
+            self._is_on = False
+        else:  # it asked no model, as when a condition skips it, so the others may all fail
+            self._has_free_success = True
+            self._awaited_sample.discard(row)
 
     def row_deferred(self, row: int, tally: Tally) -> None:
         """A row that waits for a batch may be doing well, unless it waits to have a bad reply repaired."""

@@ -28,13 +28,12 @@ from ..progress.progress import Progress
 from .bad_job import BadJobCheck
 from .failures import RowCounter
 from .outcomes import as_outputs, as_row_error, is_retryable, outcomes_of
-from .selection import picked
+from .selection import Item, picked
+from .stored_rows import StoredRows
 from .watchdog import Stuck, Watchdog
 
 # Takes the outcomes of one row under one variant.
 Recorder = Callable[..., None]
-# A row under one variant: its number in the pass, its index, its id, the variant's number and its cells.
-_Item = tuple[int, int, str, int, Row]
 
 _SMALLEST_WINDOW = 1024  # calls; enough to keep a server busy before its own capacity is known
 _WINDOW_BYTES = 24 * 2**20  # of input in the running rows, so that long documents leave memory flat
@@ -80,7 +79,8 @@ class Scheduler:
         self._resize()
         # A user's job may keep things in its task or in context variables, so each of its rows gets a task.
         self._shares_tasks = str(getattr(job.function, "__module__", "")).startswith(_NIGHTMILL)
-        self._due: deque[_Item] = deque()  # in the window, and not yet started
+        self._stored_rows = StoredRows(job, calls, staged.faults)
+        self._due: deque[Item] = deque()  # in the window, and not yet started
         self._running: dict[int, asyncio.Task[None]] = {}
         self._started: dict[int, tuple[int, int, Tally]] = {}  # of those, the row, variant and tally
         self._calls_of_ended_rows = 0
@@ -120,7 +120,7 @@ class Scheduler:
         make_room_for(self._most_calls)
         self._most_rows = min(self._most_calls, max(16, _WINDOW_BYTES // max(1, self._staged.row_size)))
 
-    def _items(self) -> Iterator[_Item]:
+    def _items(self) -> Iterator[Item]:
         ids, rows = picked(self._row_index.ids(), self._rows), picked(self._staged.rows(), self._rows)
         count, variants = len(self._rows), len(self._job.variants)
         if variants == 1:
@@ -144,8 +144,7 @@ class Scheduler:
                     await self._next_ending()
                 self._resize()
                 burst = min(self._burst(first[0], calls.begun - calls_before), self._most_rows - len(running))
-            self._due.extend([first, *islice(items, burst - 1)])
-            await self._start_due_rows()
+            await self._start_rows([first, *islice(items, burst - 1)])
             burst = 0
         await asyncio.sleep(0)  # for the last rows to start
         while running:
@@ -169,9 +168,16 @@ class Scheduler:
         self._row_ended.clear()
         await self._row_ended.wait()
 
-    async def _start_due_rows(self) -> None:
+    async def _start_rows(self, items: list[Item]) -> None:
         """One task gets through all rows whose answers are stored. If it has to wait, each other gets one."""
-        if self._shares_tasks:
+        stored = await self._stored_rows.outcomes(items)
+        for outcome in stored.values():
+            self._record(outcome)
+            self._counter.add(outcome.status, outcome.error)
+            self._bad_job_checks[outcome.variant].row_succeeded(outcome.index, outcome)
+        self._calls_of_ended_rows += len(stored)
+        self._due.extend(item for item in items if item[0] not in stored)
+        if self._due and self._shares_tasks:
             asyncio.Task(self._run_due_rows())
             await asyncio.sleep(0)
         for _ in self._due:

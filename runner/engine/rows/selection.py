@@ -8,9 +8,12 @@ from itertools import chain, islice
 from typing import TypeVar
 
 from ...errors import UsageError
+from ...spec.declaration import Row
 from ...spec.options import Options
 
 T = TypeVar("T")
+# A row under one variant: its number in the pass, its index, its id, the variant's number and its cells.
+Item = tuple[int, int, str, int, Row]
 
 
 def selected_rows(options: Options, row_count: int) -> Sequence[int]:

@@ -1,0 +1,81 @@
+"""Ending rows without running their job, where that is one prompt and the store has a whole reply to it."""
+
+from collections.abc import Container, Sequence
+
+from ...backends.request import Request
+from ...calls.calls import Calls
+from ...calls.clients import Client
+from ...errors import RunStopped, UsageError
+from ...spec.declaration import OnePrompt
+from ...spec.job import Job, Variant
+from ...store.keys import Key
+from ...tables.parts import Outcome
+from ..context.context import as_messages
+from ..context.row_samples import FIRST_PLACE
+from .selection import Item
+
+
+class StoredRows:
+    """Reads many rows' replies at once. A row that is in any way unusual is left to the job."""
+
+    def __init__(self, job: Job, calls: Calls, faulty_rows: Container[int]) -> None:
+        self._calls = calls
+        self._faulty_rows = faulty_rows
+        self._variants = [
+            (number, variant, one_prompt)
+            for number, variant in enumerate(job.variants)
+            if (one_prompt := job.one_prompt(variant)) and not variant.steering.get("shared")
+        ]
+        self._hits_after_miss = -1
+
+    async def outcomes(self, items: Sequence[Item]) -> dict[int, Outcome]:
+        """The outcomes of those items that need no job, by their number."""
+        counts = self._calls.counts
+        # A miss costs a second look, so after some, wait until the job itself has found a stored answer.
+        if counts.cache_hits == self._hits_after_miss:
+            return {}
+        found: dict[int, Outcome] = {}
+        for number, variant, one_prompt in self._variants:
+            if client := await self._client_with_sources(variant):
+                found |= self._of_variant(items, number, variant, one_prompt, client)
+        if not found:
+            self._hits_after_miss = counts.cache_hits
+        return found
+
+    async def _client_with_sources(self, variant: Variant) -> Client | None:
+        try:
+            client = await self._calls.clients.open(variant.backend)
+            if variant.model not in client.sources:
+                await client.find_sources(variant.model)
+        except (RunStopped, UsageError):
+            raise
+        except Exception:  # the job meets it again, and fails its row
+            return None
+        return client
+
+    def _of_variant(
+        self, items: Sequence[Item], own: int, variant: Variant, one_prompt: OnePrompt, client: Client
+    ) -> dict[int, Outcome]:
+        calls, target, sources = self._calls, variant.own_target, client.sources[variant.model]
+        is_sampled = client.is_sampled(target.request([]))
+        requests: dict[int, Request] = {}
+        for number, index, row_id, of_variant, row in items:
+            if of_variant != own or index in self._faulty_rows:
+                continue
+            try:
+                request = target.request(as_messages(one_prompt.prompt(row)))
+                digest = client.backend.keys(request, sources)[0]
+            except Exception:  # as above
+                continue
+            request.key, request.row = Key(digest, row_id, FIRST_PLACE) if is_sampled else Key(digest), index
+            requests[number] = request
+        calls.answers.read_ahead([request.key for request in requests.values()])
+        found = {}
+        for number, request in requests.items():
+            reply = calls.stored_reply(client, request, request.key)
+            if reply and reply.ending == "whole" and reply.text.strip():
+                cost, cells = calls.accept(client, request, reply, bought=False), one_prompt.cells(reply)
+                found[number] = Outcome(
+                    request.row, own, [cells], "ok", None, reply.input_tokens, reply.output_tokens, cost
+                )
+        return found
