@@ -11,6 +11,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from hashlib import blake2b
+from itertools import chain, repeat
 from typing import Any, Protocol
 
 import msgspec
@@ -21,6 +22,7 @@ encode = msgspec.json.Encoder(enc_hook=repr, order="deterministic").encode
 Row = dict[str, Any]
 BY_ID_COLUMN = "i"
 
+_ROW_ID = "%016x.%x"
 _BLOCK_BYTES = 8 * 4096
 # Past this, rows tend to have keys of their own, and their empty cells would take quadratic time.
 _MOST_DENSE_COLUMNS = 1000
@@ -78,17 +80,24 @@ class _Hashes:
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         """Each row's hash, and how many earlier rows have the same."""
-        copies_seen = {n: array("I", bytes(4 * len(self._ranges[n]))) for n in self._with_copies}
+        hashes = chain.from_iterable(self._blocks())
+        return self._with_counts(hashes) if self._with_copies else zip(hashes, repeat(0))
+
+    def _blocks(self) -> Iterator["array[int]"]:
         offset = 0
         while block := os.pread(self._in_order.fileno(), _BLOCK_BYTES, offset):
             offset += len(block)
-            for one in array("Q", block):
-                if seen := copies_seen.get(one >> 56):
-                    position = bisect_left(self._ranges[one >> 56], one)
-                    seen[position] += 1
-                    yield one, seen[position] - 1
-                else:
-                    yield one, 0
+            yield array("Q", block)
+
+    def _with_counts(self, hashes: Iterator[int]) -> Iterator[tuple[int, int]]:
+        copies_seen = {n: array("I", bytes(4 * len(self._ranges[n]))) for n in self._with_copies}
+        for one in hashes:
+            if seen := copies_seen.get(one >> 56):
+                position = bisect_left(self._ranges[one >> 56], one)
+                seen[position] += 1
+                yield one, seen[position] - 1
+            else:
+                yield one, 0
 
     def count(self, one: int) -> int:
         near = self._ranges[one >> 56]
@@ -112,7 +121,7 @@ class RowIndex:
         """Each row's id, in order."""
         if self.id_column:
             return (f"{one:016x}.{BY_ID_COLUMN}" for one, _ in self._hashes)
-        return (f"{one:016x}.{copy:x}" for one, copy in self._hashes)
+        return (_ROW_ID % pair for pair in self._hashes)
 
     def has(self, row_id: str) -> bool:
         one, copy = row_id.split(".")
@@ -144,7 +153,7 @@ def _ids_by_position(chunks: Iterator["array[int]"]) -> Callable[[int], str]:
         hashes.append(one)
         copies.append(copy)
     found.close()
-    return lambda row: f"{hashes[row]:016x}.{copies[row]:x}"
+    return lambda row: _ROW_ID % (hashes[row], copies[row])
 
 
 def _as_text(row: Row) -> Row:

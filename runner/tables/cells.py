@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+
+T = TypeVar("T")
 
 
 def plain(value: Any, keep: tuple[type, ...] | None = None) -> Any:
@@ -27,7 +29,7 @@ def _unwrap(value: Any) -> Any:
     raise TypeError(f"A value of type {type(value).__name__} cannot be a cell")
 
 
-def encode_plain(encode: Callable[[Any], bytes], value: Any) -> bytes:
+def encode_plain(encode: Callable[[Any], T], value: Any) -> T:
     """Encode any value that a cell can hold with a msgspec encoder, mending its text only if that fails."""
     value = plain(value)
     try:

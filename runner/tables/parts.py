@@ -9,7 +9,7 @@ import shutil
 import struct
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -56,17 +56,19 @@ class PartWriter:
         self._written: dict[int, int] = {}
 
     def add(self, *outcomes: Outcome) -> None:
-        """Add the outcomes of one row. Raises TypeError, and adds none, if a value cannot be a cell."""
-        pending = self._pending[bisect_right(self._starts, outcomes[0].index) - 1]
+        """Add the outcomes of whole rows. Raises TypeError, and adds none, if a value cannot be a cell."""
         try:
-            records = [encode_plain(self._encode, outcome) for outcome in outcomes]
+            records = encode_plain(self._encode_each, outcomes)
         except OverflowError:
             raise TypeError("An integer of more than 64 bits cannot be a cell; return it as text") from None
-        for record in records:
-            pending.append(record)
+        for outcome, record in zip(outcomes, records, strict=True):
+            self._pending[bisect_right(self._starts, outcome.index) - 1].append(record)
             self._pending_size += len(record)
         if self._pending_size > CHUNK_SIZE:
             self.flush()
+
+    def _encode_each(self, values: Sequence[Any]) -> list[bytes]:
+        return list(map(self._encode, values))
 
     def flush(self) -> None:
         """Write the pending outcomes. After an OSError, such as a full disk, the rest stay pending."""

@@ -4,7 +4,8 @@ import math
 from array import array
 from collections.abc import Sequence
 from contextlib import closing
-from itertools import compress
+from itertools import compress, groupby
+from operator import attrgetter
 
 import numpy as np
 
@@ -123,6 +124,10 @@ class Cascade:
                 self._finish([outcome], self._cheap_name)
 
     def _record_expensive(self, *outcomes: Outcome) -> None:
+        for _, of_row in groupby(outcomes, attrgetter("index")):
+            self._record_expensive_row(list(of_row))
+
+    def _record_expensive_row(self, outcomes: Sequence[Outcome]) -> None:
         first, position = outcomes[0], self._cheap.position_of(outcomes[0].index)
         if self._asked[position]:  # batches replay the rows that have ended, too
             return

@@ -36,6 +36,10 @@ class RowCounter:
         self._progress = progress
         self._shown: dict[str, str] = {}
 
+    def add_ok(self, rows: int) -> None:
+        self._progress.done += rows
+        self._progress.statuses["ok"] = self._progress.statuses.get("ok", 0) + rows
+
     def add(self, status: str, error: str | None) -> tuple[str, int]:
         """The error's cause, and how many errors have had it."""
         progress = self._progress

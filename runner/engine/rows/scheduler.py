@@ -32,7 +32,7 @@ from .selection import Item, picked
 from .stored_rows import StoredRows
 from .watchdog import Stuck, Watchdog
 
-# Takes the outcomes of one row under one variant.
+# Takes all the outcomes of one or more rows.
 Recorder = Callable[..., None]
 
 _SMALLEST_WINDOW = 1024  # calls; enough to keep a server busy before its own capacity is known
@@ -171,11 +171,8 @@ class Scheduler:
     async def _start_rows(self, items: list[Item]) -> None:
         """One task gets through all rows whose answers are stored. If it has to wait, each other gets one."""
         stored = await self._stored_rows.outcomes(items)
-        for outcome in stored.values():
-            self._record(outcome)
-            self._counter.add(outcome.status, outcome.error)
-            self._bad_job_checks[outcome.variant].row_succeeded(outcome.index, outcome)
-        self._calls_of_ended_rows += len(stored)
+        if stored:
+            self._finish_stored(stored.values())
         self._due.extend(item for item in items if item[0] not in stored)
         if self._due and self._shares_tasks:
             asyncio.Task(self._run_due_rows())
@@ -249,6 +246,13 @@ class Scheduler:
         self._log.debug("Row %d: %s", outcome.index + 1, outcome.error, exc_info=error if explain else None)
         if bad_job.is_certain and progress.done < progress.total:
             raise bad_job.stop()
+
+    def _finish_stored(self, outcomes: Collection[Outcome]) -> None:
+        self._record(*outcomes)
+        self._counter.add_ok(len(outcomes))
+        self._calls_of_ended_rows += len(outcomes)
+        for outcome in outcomes:
+            self._bad_job_checks[outcome.variant].row_succeeded(outcome.index, outcome)
 
     async def _look_after_rows(self, watchdog: Watchdog) -> None:
         """Give rows up when the whole run stands still. Until then, one may just be waiting for another."""
