@@ -1,7 +1,6 @@
 """A provider's Batch API, as a backend offers it."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -14,8 +13,7 @@ from .request import Request
 BatchResult = Reply | Exception | None
 
 
-@dataclass(frozen=True)
-class BatchDraft:
+class BatchDraft(msgspec.Struct, frozen=True):
     """A file of requests to one model. `token` names it, and `handle` is what `prepare` returned."""
 
     token: str
@@ -34,8 +32,7 @@ class _Line(msgspec.Struct):
     custom_id: str
 
 
-@dataclass(frozen=True)
-class BatchStatus:
+class BatchStatus(msgspec.Struct, frozen=True):
     id: str
     state: str  # in the provider's words
     ended: bool = False
@@ -45,7 +42,7 @@ class BatchStatus:
     queue_full: bool = False
     # Why the whole file was rejected, and the lines to blame, counted from 1, where the provider says.
     rejection: str = ""
-    bad_lines: Mapping[int, str] = field(default_factory=dict)
+    bad_lines: Mapping[int, str] = {}
     # Where the results are.
     outputs: tuple[str, ...] = ()
     expires: bool = True  # after a day, so a batch that is still running much later is stuck

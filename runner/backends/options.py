@@ -1,6 +1,5 @@
 """The options of one backend, and the annotation that makes an option a flag."""
 
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
@@ -17,8 +16,7 @@ DEFAULT_BACKEND = "local"
 _TIMEOUT, _FLEX_TIMEOUT = 600.0, 900.0
 
 
-@dataclass(frozen=True)
-class Flag:
+class Flag(msgspec.Struct, frozen=True):
     """An option that users can give: as a flag, as a key of a job file and as a keyword in Python."""
 
     help: str

@@ -5,10 +5,11 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import msgspec
 
 from ..backends.reply import Reply
 from ..backends.request import Request
@@ -35,8 +36,7 @@ from .sockets import Sockets
 _SLOW_REPLY_SECONDS = 10.0  # a request that has been out for longer is named in the display
 
 
-@dataclass(frozen=True)
-class DeliveryOptions:
+class DeliveryOptions(msgspec.Struct, frozen=True):
     """The run's options that concern delivery."""
 
     retries: int

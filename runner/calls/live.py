@@ -5,7 +5,9 @@ import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+
+import msgspec
 
 from .. import clock
 from ..backends.backend import Backend, Limits
@@ -36,8 +38,7 @@ class _Adapted(Exception):
     """The server has rejected a parameter, and the backend will now spell the request in another way."""
 
 
-@dataclass
-class Wire:
+class Wire(msgspec.Struct):
     """What all the live senders of a run share."""
 
     budget: Budget
@@ -47,9 +48,9 @@ class Wire:
     log: logging.Logger
     halted: bool = False
     # When each request that is being paid for was sent, with its row, oldest first.
-    in_flight: dict[int, tuple[float, int]] = field(default_factory=dict)
+    in_flight: dict[int, tuple[float, int]] = {}
     slowest_reply: float = 0.0
-    latencies: list[float] = field(default_factory=list)
+    latencies: list[float] = []
 
 
 class LiveSender:

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import random
 import time
-from dataclasses import dataclass
+
+import msgspec
 
 from .. import clock
 from ..backends.faults import Fault, FaultKind, Forbidden
@@ -22,8 +23,7 @@ _LONGEST_OWN_WAIT = 900.0  # a row that alone is told to wait longer would hold 
 _WAIT_WORTH_SHOWING = 5.0
 
 
-@dataclass(slots=True)
-class History:
+class History(msgspec.Struct):
     """One request's failures so far."""
 
     first_failed_at: float

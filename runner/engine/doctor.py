@@ -7,9 +7,11 @@ import secrets
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, closing, suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import msgspec
+from msgspec.structs import replace
 
 from ..backends.backend import Runtime
 from ..backends.batch import BatchBackend, BatchDraft, BatchStatus, QueueFull
@@ -49,8 +51,7 @@ _BATCH_SECONDS, _LONGEST_POLL = 3.0, 30.0  # a real batch takes minutes, so it i
 _ERRORS = (Fault, RowError, RunStopped, UsageError, QueueFull, TimeoutError)
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(msgspec.Struct, frozen=True):
     """`works` is None for a plain fact. With no topic, the text names the backend of the next findings."""
 
     topic: str

@@ -4,7 +4,8 @@ import asyncio
 import heapq
 import itertools
 from collections import deque
-from dataclasses import dataclass
+
+import msgspec
 
 from .host import Result
 from .model import Snapshot
@@ -22,8 +23,7 @@ _SMALLEST_CUT_BATCH = 4  # one huge input must not end batching for the rest of 
 _TIMES_THE_SLOWEST = 10  # sizes only ever double, which leaves a factor of five for longer inputs
 
 
-@dataclass(slots=True)
-class Call:
+class Call(msgspec.Struct):
     """One `ctx.compute` call that waits for its result."""
 
     row: int

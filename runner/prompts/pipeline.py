@@ -125,7 +125,7 @@ class Pipeline:
         for step in self.steps:
             is_conditional |= bool(step.conditions)  # a step that builds on a skipped one is skipped too
             if step.call:
-                calls.append(dataclasses.replace(step.call, is_conditional=is_conditional))
+                calls.append(msgspec.structs.replace(step.call, is_conditional=is_conditional))
         return calls
 
     def choice(self) -> list[str]:

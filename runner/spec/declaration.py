@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
+
+import msgspec
 
 from ..errors import UsageError
 
@@ -20,14 +21,13 @@ F = TypeVar("F", bound=JobFunction)
 _ATTRIBUTE = "__nightmill_job__"
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(msgspec.Struct, frozen=True):
     """A request that a job is known to make. What it leaves open is the run's."""
 
     step: str
     backend: str | None = None
     model: str | None = None
-    parameters: Mapping[str, Any] = field(default_factory=dict)
+    parameters: Mapping[str, Any] = {}
     schema: Any = None
     embeds: bool = False
     is_conditional: bool = False  # some rows may skip it
@@ -40,8 +40,7 @@ class OnePrompt(NamedTuple):
     cells: Callable[[Any], Row]
 
 
-@dataclass(frozen=True)
-class Declaration:
+class Declaration(msgspec.Struct, frozen=True):
     needs: Needs | Callable[[Any], Needs] = ()
     optional: Sequence[str] = ()
     adds: Adds | Callable[[Any], Adds] | None = None

@@ -1,11 +1,11 @@
 """A job that is ready to run: its spec, its function, and what follows from the two."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ..backends.backend import Backend, Runtime
 from ..backends.options import BackendOptions
@@ -17,8 +17,7 @@ from .spec import Spec
 from .target import Target, is_for_embeddings
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(msgspec.Struct, frozen=True):
     """One combination of the varied settings. A plain run has a single one."""
 
     settings: Any
@@ -28,7 +27,7 @@ class Variant:
     # The layer that also goes to other backends: without the parameters of this backend alone.
     run_parameters: dict[str, Any]
     # The parameters that steer nightmill, and are not sent.
-    steering: dict[str, Any] = field(default_factory=dict)
+    steering: dict[str, Any] = {}
     model_is_default: bool = False
     # The backends that the job is known to send prompts to, by name; "" is the variant's own.
     prompted: frozenset[str] = frozenset()
@@ -62,18 +61,17 @@ class Variant:
         )
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(msgspec.Struct, frozen=True):
     spec: Spec
     function: JobFunction
     declaration: Declaration
     variants: list[Variant]
 
     def with_spec(self, **changes: Any) -> "Job":
-        return replace(self, spec=msgspec.structs.replace(self.spec, **changes))
+        return replace(self, spec=replace(self.spec, **changes))
 
     def with_options(self, **changes: Any) -> "Job":
-        return self.with_spec(options=msgspec.structs.replace(self.spec.options, **changes))
+        return self.with_spec(options=replace(self.spec.options, **changes))
 
     @property
     def needs(self) -> list[str | tuple[str, ...]]:
@@ -132,7 +130,7 @@ class Job:
             return options
         # Another model on the run's own server. A bare price in dollars is the expensive model's.
         prices = {model: price for model, price in options.price.items() if model or isinstance(price, str)}
-        return msgspec.structs.replace(
+        return replace(
             options, model=name.partition(":")[2], revision="", parameters={}, batch=False, price=prices
         )
 
@@ -144,7 +142,7 @@ class Job:
             whole if whole is False or part is None else part
             for whole, part in ((run.batch, own.batch), (run.flex, own.flex))
         )
-        return msgspec.structs.replace(
+        return replace(
             own,
             batch=batch,
             flex=flex and backend_class(own.backend).has_flex,

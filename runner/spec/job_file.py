@@ -5,10 +5,11 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from .. import plugins
 from ..backends.registry import arguments_may_load_code
@@ -34,15 +35,14 @@ _TABLES = ("settings", "parameters", "vary", "columns")
 _LIMITS = ("budget", "rpm", "tpm")
 
 
-@dataclass(frozen=True)
-class JobFile:
+class JobFile(msgspec.Struct, frozen=True):
     """What a job says for itself. Its settings and request parameters are the option `settings`."""
 
     name: str
     run: str
     function: JobFunction | None = None
-    options: Table = field(default_factory=dict)
-    backends: dict[str, Table] = field(default_factory=dict)
+    options: Table = {}
+    backends: dict[str, Table] = {}
     may_load_code: bool = True
 
 

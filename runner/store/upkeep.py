@@ -5,10 +5,10 @@ import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+import msgspec
 from diskcache.core import DBNAME, MODE_RAW
 
 from ..errors import RunStopped, UsageError
@@ -27,8 +27,7 @@ _MODEL = f"CASE WHEN {_IS_SOUND} THEN json_extract({_TEXT}, '$.model') END"
 _INSERT = f"INSERT OR IGNORE INTO Cache (key, raw, store_time, mode, value) VALUES (?, 1, ?, {MODE_RAW}, ?)"
 
 
-@dataclass(frozen=True)
-class ModelAnswers:
+class ModelAnswers(msgspec.Struct, frozen=True):
     model: str | None
     answers: int
     size: int
@@ -36,8 +35,7 @@ class ModelAnswers:
     newest: float
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(msgspec.Struct, frozen=True):
     folder: str
     format: int
     answers: int
@@ -45,23 +43,20 @@ class Contents:
     models: list[ModelAnswers]
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(msgspec.Struct, frozen=True):
     answers: int
     damaged: int
     file_faults: list[str]
     damaged_files: Sequence[str] = ()  # of a shared store
 
 
-@dataclass(frozen=True)
-class Merged:
+class Merged(msgspec.Struct, frozen=True):
     added: int
     present: int
     damaged: int
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(msgspec.Struct, frozen=True):
     """The answers that meet every condition given."""
 
     older_than_days: float | None = None

@@ -3,7 +3,8 @@
 import difflib
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+
+import msgspec
 
 from ..errors import UsageError, unknown_name
 from .limits import BadInput
@@ -25,13 +26,12 @@ def headers_named(name: str, headers: Collection[str]) -> list[str]:
     return [name] if name in headers else [header for header in headers if fold(header) == fold(name)]
 
 
-@dataclass(frozen=True)
-class Columns:
+class Columns(msgspec.Struct, frozen=True):
     """What a job reads. A tuple in `needs` means any one of; `mapping` is job's name -> file's header."""
 
     needs: Sequence[str | tuple[str, ...]] = ()
     optional: Sequence[str] = ()
-    mapping: Mapping[str, str] = field(default_factory=dict)
+    mapping: Mapping[str, str] = {}
 
     def __post_init__(self) -> None:
         for name in self.mapping:

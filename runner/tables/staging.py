@@ -4,8 +4,9 @@ import tempfile
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ..errors import UsageError
 from .checks import BadRow, check_cells

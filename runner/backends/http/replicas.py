@@ -2,7 +2,8 @@
 
 import time
 from collections import OrderedDict
-from dataclasses import dataclass
+
+import msgspec
 
 from ..faults import Fault, FaultKind
 from ..request import Request
@@ -18,8 +19,7 @@ _REMEMBERED_PREFIXES = 50_000  # more than the servers' caches hold, in a few me
 _MOST_OVERLOAD, _SLACK_REQUESTS = 1.25, 8
 
 
-@dataclass(eq=False)
-class Replica:
+class Replica(msgspec.Struct, eq=False):
     endpoint: Endpoint
     in_flight: int = 0
     faults_in_a_row: int = 0

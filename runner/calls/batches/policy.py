@@ -1,7 +1,8 @@
 """Which backends get batches, and until when."""
 
 import time
-from dataclasses import dataclass
+
+import msgspec
 
 from ...errors import RunStopped
 from ..clients import Client
@@ -9,8 +10,7 @@ from ..clients import Client
 NO_LIVE_ANSWERS = "This server's batches need a deployment of their own, which answers no live request."
 
 
-@dataclass(frozen=True)
-class BatchPolicy:
+class BatchPolicy(msgspec.Struct, frozen=True):
     live_at: float | None  # when batches give way to live requests
     patience: float
 

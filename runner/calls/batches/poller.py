@@ -5,9 +5,10 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple, TypeVar
+
+import msgspec
 
 from ... import clock
 from ...backends.batch import BatchBackend, BatchDraft, BatchStatus, QueueFull, Undecided
@@ -42,8 +43,7 @@ class _Throttle(NamedTuple):
     until: float
 
 
-@dataclass
-class _Pending:
+class _Pending(msgspec.Struct):
     """What the poller has learnt of a batch that is not over. What must outlast the run is in its record."""
 
     client: Client

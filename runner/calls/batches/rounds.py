@@ -4,8 +4,9 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 from ...backends.reply import Reply
 from ...backends.request import Request
@@ -61,8 +62,7 @@ class _Kind(NamedTuple):
     asked_limit: int | None  # as the job set it, and 0 where it has no bearing
 
 
-@dataclass
-class _Sums:
+class _Sums(msgspec.Struct):
     requests: float = 0.0
     likely_input: float = 0.0
     most_input: float = 0.0

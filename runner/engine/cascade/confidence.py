@@ -3,10 +3,10 @@
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ...backends.reply import Reply, TokenLogprob
 from ...calls.clients import Client

@@ -5,10 +5,10 @@ import ipaddress
 import socket
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
+import msgspec
 from yarl import URL
 
 from ... import clock
@@ -47,9 +47,8 @@ class _PassingFailure(Exception):
         self.pauses = _PAUSES_WHEN_LIMITED if is_limit or wait else _PAUSES
 
 
-@dataclass
-class _Host:
-    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_AT_ONCE_A_HOST))
+class _Host(msgspec.Struct):
+    turns: asyncio.Semaphore = msgspec.field(default_factory=lambda: asyncio.Semaphore(_AT_ONCE_A_HOST))
     is_failing: bool = False  # a link has used up its tries, and none has been served since
 
 

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,8 +32,7 @@ _TOOLS = 32  # at once: they reach other people's systems, which no pacing prote
 _inner_tally: ContextVar[Tally | None] = ContextVar("inner_tally", default=None)
 
 
-@dataclass
-class PassState:
+class PassState(msgspec.Struct, dict=True):
     """What all rows of one pass have in common."""
 
     calls: Calls
@@ -43,8 +41,8 @@ class PassState:
     open: int = 0
     begun: int = 0
     waiting: int = 0  # the open calls that only wait for the job's own code, in `once`
-    once: SingleFlight = field(default_factory=lambda: SingleFlight(remember=True))
-    tools: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TOOLS))
+    once: SingleFlight = msgspec.field(default_factory=lambda: SingleFlight(remember=True))
+    tools: asyncio.Semaphore = msgspec.field(default_factory=lambda: asyncio.Semaphore(_TOOLS))
 
     @cached_property
     def run_id(self) -> str | None:

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from ...errors import UsageError
@@ -23,8 +23,7 @@ from .run_folder import REPEAT_RUN, RunFolder
 _PAY_AGAIN = "To pay for them again, pass --new-store."
 
 
-@dataclass(frozen=True)
-class StoreChoice:
+class StoreChoice(msgspec.Struct, frozen=True):
     is_named: bool  # by the user, and not only the default
     may_be_new: bool
 

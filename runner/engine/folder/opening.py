@@ -4,7 +4,8 @@ import errno
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+
+import msgspec
 
 from ...errors import RunStopped, UsageError
 from ...spec.job import Job
@@ -25,14 +26,13 @@ _STORE_FILES = ("cache.db*", "claims", "locks", "inputs", "prices.json", "answer
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-@dataclass(frozen=True)
-class OpenRun:
+class OpenRun(msgspec.Struct, frozen=True):
     """`saved` is the job that the folder held when it was opened. `notices` are for the user."""
 
     folder: RunFolder
     saved: Spec | None
     overwrite: bool = False
-    notices: list[str] = field(default_factory=list)
+    notices: list[str] = []
 
     def with_store(self, job: Job, choice: StoreChoice) -> Job:
         """The job, set to use the store that has this folder's answers."""

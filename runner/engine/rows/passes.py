@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+
+import msgspec
 
 from ...backends.request import Request
 from ...calls.batches.rounds import LaterStep, PassFacts
@@ -17,8 +18,7 @@ from .scheduler import Recorder, Scheduler
 from .selection import selected_rows
 
 
-@dataclass
-class _Purchases:
+class _Purchases(msgspec.Struct):
     """Answers that the run has bought, and their price."""
 
     answers: int = 0
@@ -37,8 +37,7 @@ async def facts_of_pass(job: Job, calls: Calls, share_of_rows: float = 1.0) -> P
     return PassFacts(later_steps, limits, calls.stored_replies, calls.stored_output_tokens, share_of_rows)
 
 
-@dataclass
-class Passes:
+class Passes(msgspec.Struct):
     """Runs jobs on the rows of one input. A cascade uses it several times, one after another."""
 
     staged: StagedInput
@@ -50,7 +49,7 @@ class Passes:
     wanted_calls: Callable[[], int]
     publish: Callable[[], None]  # shows the progress, also while a job blocks the event loop
     # Bought in this attempt, and not yet read from the store by a row.
-    _unused: _Purchases = field(default_factory=_Purchases)
+    _unused: _Purchases = msgspec.field(default_factory=_Purchases)
 
     async def run(self, job: Job, rows: Sequence[int], new_recorder: Callable[[], Recorder]) -> None:
         """Run a job to its end. That is one pass or, with batches, one for each step and a last one.

@@ -4,11 +4,11 @@ import io
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
 from diskcache.core import DBNAME
+from msgspec.structs import replace
 
 from ...errors import UsageError
 from .. import upkeep

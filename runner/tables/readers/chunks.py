@@ -1,10 +1,11 @@
 """What all readers share: rows gathered into chunks of bounded size, held by column."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+
+import msgspec
 
 from ..columns import Columns
 from ..limits import (
@@ -37,8 +38,7 @@ class Chunk(NamedTuple):
 Chunks: TypeAlias = "Iterator[Chunk | pl.DataFrame]"
 
 
-@dataclass(frozen=True)
-class ReadOptions:
+class ReadOptions(msgspec.Struct, frozen=True):
     columns: Columns
     sheet: str | None
     encoding: str | None

@@ -3,10 +3,10 @@
 import asyncio
 import textwrap
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from ....errors import RowError
 from ....spec.declaration import Row
