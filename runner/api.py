@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 from .display import Display, lines_of
 from .engine.blocking import run_blocking
 from .engine.folder.run_folder import RunFolder
-from .engine.plan import Plan
 from .engine.results.finished import finished_rows
 from .engine.start import JobName, start
 from .engine.start import plan as plan_run
@@ -20,6 +19,8 @@ from .tables.sources import Source
 
 if TYPE_CHECKING:
     import polars as pl
+
+    from .engine.plan import Plan
 
 # The settings of a prompt, which may also be keywords of their own.
 _PROMPT_KEYWORDS = ("system", "schema", "n", "attach", "examples", "reasoning")
@@ -81,8 +82,10 @@ async def run_async(
     return _returned_table(RunFolder(display.folder), source, name)
 
 
-def plan(job: JobName, source: Source = None, **flags: Any) -> Plan:
+def plan(job: JobName, source: Source = None, **flags: Any) -> "Plan":
     """What `run` would send and cost with the same arguments. No prompt is sent."""
+    from .engine.plan import Plan
+
     flags = {key: value for key, value in flags.items() if key not in ("name", "progress")}
     if _is_empty(source):
         return Plan(cost=0.0, worst_cost=0.0)

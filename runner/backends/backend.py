@@ -131,11 +131,8 @@ class Backend(ABC):
 
     def keys(self, request: Request, sources: Sequence[str]) -> Sequence[str]:
         """The key to store the answer under, followed by any older keys to look it up by."""
-        keys = []
-        for fields in (request.key_fields(), *request.former_key_fields()):
-            for source in sources:
-                keys.append(request_key(source, fields))
-        return keys
+        spellings = (request.key_fields(), *request.former_key_fields())
+        return [request_key(source, fields) for fields in spellings for source in sources]
 
     def embedding_model(self, model: str) -> str:
         """The model for embeddings when the job names none. `model` is the run's own."""

@@ -1,6 +1,6 @@
 """The keys that answers are stored under. Changing any of this changes the store's format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from hashlib import blake2b
 from typing import Any, Self
 
@@ -35,6 +35,8 @@ def _by_its_key(value: Any) -> str:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_by_its_key).encode
+_NOTHING_HASHED = blake2b(digest_size=16)  # a copy is quicker than a new one
+_GAP = b"\0"  # which JSON never holds
 
 # These choose how an answer is delivered and billed, never what it says.
 DELIVERY_FIELDS = frozenset(
@@ -44,17 +46,33 @@ DELIVERY_FIELDS = frozenset(
 
 def digest(value: Any) -> str:
     """128 bits of a JSON value, as hexadecimal text."""
-    return blake2b(_encode(value), digest_size=16).hexdigest()
+    hasher = _NOTHING_HASHED.copy()
+    hasher.update(_encode(value))
+    return hasher.hexdigest()
 
 
 def request_key(source: str, body: Mapping[str, Any]) -> str:
-    """The digest of a request to a server or to a model in the pool.
+    """The digest of a request to a server or to a model in the pool."""
+    return digest((source, _sorted_fields(body)))
 
-    Only the top level is sorted: the order of a schema's fields changes the answer.
-    """
+
+def request_keys(source: str, body: Mapping[str, Any], field: str) -> Callable[[Any], str]:
+    """Gives `request_key` of this body with another value in one field. The rest is encoded once."""
+    before, after = _encode((source, _sorted_fields({**body, field: msgspec.Raw(_GAP)}))).split(_GAP)
+
+    def key_with(value: Any) -> str:
+        hasher = _NOTHING_HASHED.copy()
+        hasher.update(before + _encode(value) + after)
+        return hasher.hexdigest()
+
+    return key_with
+
+
+def _sorted_fields(body: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Only the top level is sorted: the order of a schema's fields changes the answer."""
     fields = []
     for name in sorted(body):
         if name not in DELIVERY_FIELDS:
             value = body[name]
             fields.append((name, int(value) if type(value) is float and value.is_integer() else value))
-    return digest((source, fields))
+    return fields

@@ -11,9 +11,12 @@ from diskcache.core import DBNAME, MODE_RAW
 from ..errors import RunStopped
 
 _CACHE_KILOBYTES = 16_000
-_VALUE_OF = f"SELECT CAST(value AS BLOB) FROM Cache WHERE key = {{}} AND raw = 1 AND mode = {MODE_RAW}"
-_GET = _VALUE_OF.format("?")
-_GET_EACH = f"SELECT wanted.value, ({_VALUE_OF.format('wanted.value')}) FROM json_each(?) AS wanted"
+_IS_PLAIN = f"raw = 1 AND mode = {MODE_RAW}"
+_GET = f"SELECT CAST(value AS BLOB) FROM Cache WHERE key = ? AND {_IS_PLAIN}"
+_GET_EACH = (
+    "SELECT Cache.key, CAST(Cache.value AS BLOB) FROM json_each(?) AS wanted CROSS JOIN Cache "
+    f"WHERE Cache.key = wanted.value AND {_IS_PLAIN}"
+)
 _FROM_PREFIX = "SELECT key FROM Cache WHERE key > ?1 AND key < ?1 || char(1114111)"
 
 
@@ -33,15 +36,15 @@ class Reader:
         self._execute = self._connection.cursor().execute
         self._execute(f"PRAGMA cache_size = -{_CACHE_KILOBYTES}")
         self._snapshot_end: asyncio.Handle | None = None
-        self._read_ahead: dict[str, bytes | None] = {}
+        self._read_ahead: dict[str, bytes] = {}
 
     def read_ahead(self, keys: list[str]) -> None:
         """Read many values in one statement, which takes half the time, for `get` to give in this turn."""
         self._read_ahead = dict(self._select(_GET_EACH, msgspec.json.encode(keys).decode()))
 
     def get(self, key: str) -> bytes | None:
-        if key in self._read_ahead:
-            return self._read_ahead[key]
+        if value := self._read_ahead.get(key):
+            return value
         found = self._select(_GET, key)
         return found[0][0] if found else None
 

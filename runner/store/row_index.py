@@ -22,6 +22,7 @@ encode = msgspec.json.Encoder(enc_hook=repr, order="deterministic").encode
 Row = dict[str, Any]
 BY_ID_COLUMN = "i"
 
+_NOTHING_HASHED = blake2b(digest_size=8)  # a copy is quicker than a new one
 _ROW_ID = "%016x.%x"
 _BLOCK_BYTES = 8 * 4096
 # Past this, rows tend to have keys of their own, and their empty cells would take quadratic time.
@@ -39,7 +40,9 @@ class Rows(Protocol):
 
 
 def hash_of(encoded: bytes) -> int:
-    return int.from_bytes(blake2b(encoded, digest_size=8).digest())
+    hasher = _NOTHING_HASHED.copy()
+    hasher.update(encoded)
+    return int.from_bytes(hasher.digest())
 
 
 def columns_of(rows: Rows) -> list[str]:

@@ -8,7 +8,7 @@ from ...calls.clients import Client
 from ...errors import RunStopped, UsageError
 from ...spec.declaration import OnePrompt
 from ...spec.job import Job, Variant
-from ...store.keys import Key
+from ...store.keys import Key, request_keys
 from ...tables.parts import Outcome
 from ..context.context import as_messages
 from ..context.row_samples import FIRST_PLACE
@@ -56,15 +56,17 @@ class StoredRows:
     def _of_variant(
         self, items: Sequence[Item], own: int, variant: Variant, one_prompt: OnePrompt, client: Client
     ) -> dict[int, Outcome]:
-        calls, target, sources = self._calls, variant.own_target, client.sources[variant.model]
-        is_sampled = client.is_sampled(target.request([]))
+        calls, target = self._calls, variant.own_target
+        blank = target.request([])
+        is_sampled = client.is_sampled(blank)
+        digest_with = request_keys(client.sources[variant.model][0], blank.key_fields(), "messages")
         requests: dict[int, Request] = {}
         for number, index, row_id, of_variant, row in items:
             if of_variant != own or index in self._faulty_rows:
                 continue
             try:
                 request = target.request(as_messages(one_prompt.prompt(row)))
-                digest = client.backend.keys(request, sources)[0]
+                digest = digest_with(request.messages)
             except Exception:  # as above
                 continue
             request.key, request.row = Key(digest, row_id, FIRST_PLACE) if is_sampled else Key(digest), index
