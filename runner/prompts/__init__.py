@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..engine.context.context import Context
 from ..errors import UsageError, unknown_name
@@ -15,9 +15,10 @@ from ..tables.shapes import Shape
 from . import conversations
 from .asking import Asking
 from .conversations import PromptSettings
-from .duplicates import duplicate_of
-from .pipeline import Pipeline
-from .steps import DUPLICATE_OF, Similarity
+from .duplicates import DUPLICATE_OF, Similarity, duplicate_of
+
+if TYPE_CHECKING:  # imported on first use, since the job `prompts` has no steps
+    from .pipeline import Pipeline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,9 @@ class TemplateSettings(Asking):
     constants: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
-    def pipeline(self) -> Pipeline:
+    def pipeline(self) -> "Pipeline":
+        from .pipeline import Pipeline
+
         names, unset = [one.name for one in dataclasses.fields(self)], TemplateSettings()
         given = {name: getattr(self, name) for name in names if getattr(self, name) != getattr(unset, name)}
         constants, steps = given.pop("constants", {}), given.pop("steps", [])
@@ -46,7 +49,9 @@ class EmbedSettings:
     duplicates: Similarity | None = None
 
     @cached_property
-    def pipeline(self) -> Pipeline:
+    def pipeline(self) -> "Pipeline":
+        from .pipeline import Pipeline
+
         return Pipeline([{"name": "", "embed": "text", "duplicates": self.duplicates}])
 
 

@@ -2,11 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from msgspec import Meta
 
 if TYPE_CHECKING:
     import numpy as np
     import polars as pl
+
+DUPLICATE_OF = "duplicate_of"
+
+Similarity = Annotated[float, Meta(gt=0, le=1)]
 
 _BLOCK = 1024  # rows that are compared with each other in one product
 _MOST_EXACT = 20_000  # up to here, comparing every pair takes a few seconds

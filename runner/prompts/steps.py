@@ -16,13 +16,10 @@ from ..tables.cells import is_blank
 from ..tables.shapes import INT64, Shape, vector
 from .asking import Asking, Question, attachments, conversation, nothing_in
 from .conditions import Condition
+from .duplicates import DUPLICATE_OF, Similarity
 from .fields import Field, Scope, as_nested, with_lists
 from .patterns import Pattern
 from .templates import Template
-
-DUPLICATE_OF = "duplicate_of"
-
-Similarity = Annotated[float, Meta(gt=0, le=1)]
 
 
 @dataclass(frozen=True, kw_only=True)

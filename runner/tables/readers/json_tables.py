@@ -20,10 +20,9 @@ def unpack_table(records: Iterator[Record], columns: Columns, *, by_line: bool) 
     first = list(islice(records, 2))
     rows = _rows(first[0][2], columns, by_line=by_line) if len(first) == 1 else None
     if rows is None:
-        yield from chain(first, records)
-    else:
-        line, size, _ = first[0]
-        yield from ((line, size // len(rows), row) for row in rows)
+        return chain(first, records)
+    line, size, _ = first[0]
+    return ((line, size // len(rows), row) for row in rows)
 
 
 def _rows(whole: Row, columns: Columns, *, by_line: bool) -> list[Row] | None:
