@@ -136,8 +136,8 @@ class Pipeline:
         return [name for one in questions for name in one.choice(is_the_answer=one is questions[-1])]
 
     def one_prompt(self) -> OnePrompt | None:
-        step = self._only_step
-        return step.question.as_one_prompt(step.prompt) if isinstance(step, Ask) else None
+        first, *rest = self.steps
+        return first.one_prompt() if isinstance(first, Ask) and not rest else None
 
     @property
     def needs(self) -> Needs:

@@ -10,7 +10,7 @@ from msgspec import Meta
 from ..backends.faults import BadPrompt
 from ..engine.context.context import Context, Prompt
 from ..errors import UsageError
-from ..spec.declaration import Call, Row
+from ..spec.declaration import Call, OnePrompt, Row
 from ..spec.settings import SettingsForm
 from ..tables.cells import is_blank
 from ..tables.shapes import INT64, Shape, vector
@@ -84,14 +84,17 @@ class Ask(Step):
         self.call = Call(keys.name, keys.backend, keys.model, keys.converted_parameters(), keys.schema)
 
     async def run(self, row: Row, ctx: Context[Any]) -> list[Row]:
-        prompt, keywords = self.prompt(row), self._keywords
+        prompt, keywords = self._conversation(row), self._keywords
         if self.attached:
             keywords = {**keywords, "attach": await attachments(ctx, row, self.attached)}
             if not (keywords["attach"] or self.allows_blank):
                 raise nothing_in(self.attached)
         return await self.question.answers(ctx, prompt, self._n, keywords)
 
-    def prompt(self, row: Row) -> Prompt:
+    def one_prompt(self) -> OnePrompt | None:
+        return None if self.conditions or self._keywords else self.question.as_one_prompt(self._conversation)
+
+    def _conversation(self, row: Row) -> Prompt:
         text = self._prompt.fill(row)
         opening = [(role, template.fill(row)) for role, template in self._opening]
         if not (self.attached or self.allows_blank):

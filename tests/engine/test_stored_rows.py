@@ -1,0 +1,128 @@
+"""Rows that end without their job, because its one reply is stored, end just as the job would end them."""
+
+import itertools
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from fake_openai import completion, prompt_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import echoes, metrics, numbered, rows_of
+
+import nightmill
+from nightmill.spec.job import Job
+from nightmill.store.keys import request_key, request_keys
+
+REPLIES = {
+    "plain": lambda text: text,
+    "reasoned": lambda text: completion(text, reasoning="because"),
+    "tagged": lambda text: f"<think>because</think>{text}",
+    "scored": lambda text: completion(text, top_logprobs={"a": -0.5}),
+    "uncounted": lambda text: completion(text, usage={"prompt_tokens": 0, "completion_tokens": 0}),
+    "cut": lambda text: completion(text, finish="length"),
+    "refused": lambda text: completion(None, refusal="no"),
+    "filtered": lambda text: completion(text, finish="content_filter"),
+    "odd": lambda text: completion("so", finish="odd"),
+    "empty": lambda text: " ",
+    "calling": lambda text: completion("so", calls=[("f", {})]),
+}
+JOBS = {
+    "prompts": "prompts",
+    "template": 'system = "About {prompt}"\nprompt = "{prompt}"',
+    "step": '[[steps]]\nname = "reply"\nprompt = "{prompt}"\nreasoning = true',
+}
+CASES = [
+    ("prompts", {}),
+    ("prompts", {"settings": {"temperature": 0, "reasoning": True, "system": "Be brief."}}),
+    ("prompts", {"settings": {"shared": True, "max_tokens": 9}}),
+    ("prompts", {"vary": {"top_p": [0.5, 1.0]}, "shard": "2/2"}),
+    ("template", {"settings": {"stop": ["."]}}),
+    ("step", {"sample": 40}),
+]
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The prompts that jobs have passed to `ctx.ask`."""
+    prompts, ask = [], nightmill.Context.ask
+
+    def noting(ctx, prompt, **keywords):
+        prompts.append(prompt)
+        return ask(ctx, prompt, **keywords)
+
+    monkeypatch.setattr(nightmill.Context, "ask", noting)
+    return prompts
+
+
+def run(server, job, rows, out, **flags):
+    if job != "prompts":
+        Path("job.toml").write_text(JOBS[job])
+    job = "prompts" if job == "prompts" else "job.toml"
+    flags = {**server.options, "cache": "store", "price": "1,2", **flags}
+    return nightmill.run(job, rows, out=out, progress=False, **flags)
+
+
+def mixed_rows(chance, job):
+    prompts = [f"{chance.choice([*REPLIES, *['plain'] * 9])} {chance.randrange(3)}" for _ in range(60)]
+    rows = rows_of(["plain first", "plain second", *prompts, " "])
+    if job == "prompts":
+        messages = [{"role": "user", "content": "plain in messages"}]
+        rows += [
+            {"messages": messages},
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": "plain in a part"}]}]},
+        ]
+        rows += [{"custom_id": n, "messages": messages, "parameters": {"seed": n}} for n in range(2)]
+    return rows
+
+
+@pytest.mark.parametrize(("job", "flags"), CASES)
+def test_the_table_and_the_figures_are_those_of_the_job(server, monkeypatch, asked, job, flags):
+    numbers = itertools.count()
+    server.answer = lambda body: REPLIES[prompt_of(body).split()[0]](f"sample {next(numbers)}")
+    rows = mixed_rows(random.Random(len(json.dumps(flags))), job)
+    bought = run(server, job, rows, "bought", **flags)
+    by_job = len(asked)
+    shutil.copytree("store", "copy")  # since each attempt asks again for a sample that was of no use
+    short = run(server, job, rows, "short", cache="copy", **flags)
+    is_shared = "shared" in flags.get("settings", {})
+    assert len(asked) == 2 * by_job if is_shared else len(asked) < 1.6 * by_job
+    monkeypatch.setattr(Job, "one_prompt", lambda *_: None)
+    long = run(server, job, rows, "long", **flags)
+    assert short.equals(long)
+    assert short.filter(status="ok").equals(bought.filter(status="ok"))
+    figures = [metrics(folder) | {"seconds": 0} for folder in ("short", "long")]
+    assert figures[0].pop("saved") == pytest.approx(figures[1].pop("saved"))
+    assert figures[0] == figures[1]
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_stored_row_does_not_run_its_job(server, asked, job):
+    first = run(server, job, rows_of(numbered(300)), "first")
+    asked.clear()
+    assert run(server, job, rows_of(numbered(300)), "second").equals(first)
+    assert asked == []
+
+
+def test_stored_rows_are_found_again_after_new_ones(server, asked):
+    stored, new = numbered(2000), [f"new {number}" for number in range(20)]
+    run(server, "prompts", rows_of(stored), "first")
+    asked.clear()
+    assert run(server, "prompts", rows_of(new + stored), "second")["response"].to_list() == echoes(
+        new + stored
+    )
+    assert len(server.requests) == 2020
+    assert len(asked) < 100
+
+
+SCALARS = st.one_of(st.none(), st.booleans(), st.integers(-9, 9), st.sampled_from([0.5, 2.0]), st.text())
+FIELDS = st.sampled_from(["a", "model", "messages", "service_tier", "z\0"])
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.text(), st.dictionaries(FIELDS, SCALARS), st.lists(st.dictionaries(st.text(), SCALARS)))
+def test_keys_that_share_their_encoding_are_the_usual_ones(source, body, messages):
+    whole = {**body, "messages": messages}
+    assert request_keys(source, body, "messages")(messages) == request_key(source, whole)
