@@ -41,18 +41,21 @@ def type_and_seconds(file: IO[bytes], label: str) -> tuple[str, float]:
     name, audio_type, video_type = found
     file.seek(0)
     played: Counter[int] = Counter()  # by stream, in its own unit of time
-    last_start = 0.0
+    last_starts: Counter[int] = Counter()
     try:
         with av.open(file, "r", name) as container:
             cover_art = av.stream.Disposition.attached_pic
             videos = [one for one in container.streams.video if not one.disposition & cover_art]
             streams = [*videos, *container.streams.audio]
             for packet in container.demux(tuple(streams)) if streams else ():
-                played[packet.stream_index] += packet.duration or 0
-                if packet.pts and packet.time_base:
-                    last_start = max(last_start, float(packet.pts * packet.time_base))
+                index = packet.stream_index
+                played[index] += packet.duration or 0
+                last_starts[index] = max(last_starts[index], packet.pts or 0)
             lengths = [float(played[one.index] * (one.time_base or 0)) for one in streams]
             # A still screen or a muted microphone leaves gaps between packets.
+            last_start = max(
+                (float(last_starts[one.index] * (one.time_base or 0)) for one in streams), default=0
+            )
             lengths.append(last_start - (container.start_time or 0) / av.time_base)
             if videos:  # which may hold their last picture
                 lengths.append((container.duration or 0) / av.time_base)
