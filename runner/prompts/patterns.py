@@ -3,7 +3,9 @@
 Polars' engine never backtracks: a search takes at most the pattern's size times the text's length.
 """
 
+import asyncio
 import re
+from collections.abc import Sequence
 
 from ..backends.faults import BadPrompt
 from ..errors import UsageError
@@ -24,31 +26,48 @@ class Pattern:
             raise UsageError(f"With its repeats written out, the pattern is over {_MOST_SIZE:,} characters.")
         # One pass finds the last match. Searching again after each match could take quadratic time.
         self._up_to_last = rf"\A((?:(?s:.*?)({source}))+)"
+        self._waiting: dict[str, str | None] = {}  # the texts of the next search, and then their matches
         try:
             pl.Series([""]).str.contains(source)
-            self._has_groups = len(_groups("", self._up_to_last)) > 2
+            self._has_groups = len(_groups([""], self._up_to_last)[0]) > 2
         except pl.exceptions.PolarsError as error:
             cause = re.search(r"^error: (.+)", str(error), re.MULTILINE)
             raise UsageError(f"The pattern cannot be used: {cause[1] if cause else error}") from None
 
-    def last_match(self, text: str) -> str | None:
+    async def last_match(self, text: str) -> str | None:
         """The last match's first group that took part in it, or else that whole match."""
         if self._size * len(text) > _MOST_WORK:
             raise BadPrompt(f"this pattern searches at most {_MOST_WORK // self._size:,} characters")
-        up_to_end, match, *_ = _groups(text, self._up_to_last)
-        if up_to_end is None or match is None or not self._has_groups:
-            return match
-        # That pass leaves groups of earlier matches standing. \b and ^ need the character before this one.
-        start = len(up_to_end) - len(match)
-        before = "(?s:.)" if start else ""
-        groups = _groups(text[max(0, start - 1) :], rf"\A{before}(?:{self._source})")
-        return next((group for group in groups if group is not None), match)
+        # A call to Polars costs as much as dozens of short searches, so all rows that are ready share one.
+        matches = self._waiting
+        matches[text] = None
+        await asyncio.sleep(0)
+        if matches is self._waiting:
+            self._waiting = {}
+            matches.update(self._last_matches(list(matches)))
+        return matches[text]
+
+    def _last_matches(self, texts: list[str]) -> dict[str, str]:
+        matches = {}
+        # The first pass leaves groups of earlier matches standing, so a second reads the last match alone.
+        # It begins a character earlier, if there is one, which \b and ^ need.
+        tails: dict[str, dict[str, str]] = {"": {}, "(?s:.)": {}}
+        for text, (up_to_end, match, *_) in zip(texts, _groups(texts, self._up_to_last), strict=True):
+            if up_to_end is not None and match is not None:
+                matches[text], start = match, len(up_to_end) - len(match)
+                tails["(?s:.)" if start else ""][text] = text[max(0, start - 1) :]
+        for before, some in tails.items():
+            if some and self._has_groups:
+                found = _groups(list(some.values()), rf"\A{before}(?:{self._source})")
+                for text, groups in zip(some, found, strict=True):
+                    matches[text] = next((group for group in groups if group is not None), matches[text])
+        return matches
 
 
-def _groups(text: str, pattern: str) -> tuple[str | None, ...]:
+def _groups(texts: Sequence[str], pattern: str) -> list[tuple[str | None, ...]]:
     import polars as pl
 
-    return pl.Series([text]).str.extract_groups(pattern).struct.unnest().row(0)
+    return pl.Series(texts).str.extract_groups(pattern).struct.unnest().rows()
 
 
 def _written_out_size(source: str) -> int:

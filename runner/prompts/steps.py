@@ -213,6 +213,6 @@ class Extract(Step):
         self.columns = self.values = {keys.name: "str"}
 
     async def run(self, row: Row, ctx: Context[Any]) -> list[Row]:
-        if (found := self._pattern.last_match(self.fields[0].text(row))) is None:
+        if (found := await self._pattern.last_match(self.fields[0].text(row))) is None:
             raise NoMatch(f"the pattern matches nothing in {self.fields[0].name}")
         return [{self.name: found}]

@@ -1,5 +1,6 @@
 """gather, vote, extract and lists from a file."""
 
+import asyncio
 import itertools
 import json
 import random
@@ -97,22 +98,28 @@ def test_a_pipeline_that_cannot_work_is_refused(server, steps, message):
         run(server, steps, [{"words": ["a"]}])
 
 
+def last_matches(source, *texts):
+    async def all_at_once(pattern):
+        return await asyncio.gather(*map(pattern.last_match, texts))
+
+    return asyncio.run(all_at_once(Pattern(source)))
+
+
 def test_a_pattern_gives_what_python_finds_last():
     chance = random.Random(0)
     for source in (r"\b(-?\d+)", r"a(\d+)|é(\d+)", r"\w+", r"(?m)^(\w)", r"(?i)A(1)?"):
-        pattern = Pattern(source)
-        for _ in range(40):
-            text = "".join(chance.choices("aé12- \n", k=chance.randrange(12)))
+        texts = ["".join(chance.choices("aé12- \n", k=chance.randrange(12))) for _ in range(40)]
+        for text, match in zip(texts, last_matches(source, *texts), strict=True):
             found = [[*one.groups(), one[0]] for one in re.finditer(source, text)]
             expected = next(one for one in found[-1] if one is not None) if found else None
-            assert pattern.last_match(text) == expected, (source, text)
+            assert match == expected, (source, text)
 
 
 def test_patterns_that_hang_other_engines_end():
-    assert Pattern("(a+)+$").last_match("a" * 100_000 + "b") is None
-    assert Pattern(".*[^A-Z]|[A-Z]").last_match("A" * 200_000 + "Z") == "Z"
+    assert last_matches("(a+)+$", "a" * 100_000 + "b") == [None]
+    assert last_matches(".*[^A-Z]|[A-Z]", "A" * 200_000 + "Z") == ["Z"]
     with pytest.raises(nightmill.RowError, match="searches at most"):
-        Pattern("a{4000}").last_match("a" * 200_000)
+        last_matches("a{4000}", "a" * 200_000)
 
 
 def labelling(enum='"{labels}"', file="labels.txt"):
