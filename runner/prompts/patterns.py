@@ -12,6 +12,7 @@ from ..errors import UsageError
 
 _MOST_SIZE = 5000  # a pattern for a date or an address is under 200
 _MOST_WORK = 500_000_000  # size times characters: seconds at the worst, and 10 MB for a usual pattern
+_MOST_SHARED_WORK = 100_000  # of each of thousands of texts in one search, which nothing can interrupt
 _COUNT = re.compile(r"(?<=(.))\{([\d\s,]+)\}", re.DOTALL)  # with the character before it
 
 
@@ -36,8 +37,10 @@ class Pattern:
 
     async def last_match(self, text: str) -> str | None:
         """The last match's first group that took part in it, or else that whole match."""
-        if self._size * len(text) > _MOST_WORK:
+        if (work := self._size * len(text)) > _MOST_WORK:
             raise BadPrompt(f"this pattern searches at most {_MOST_WORK // self._size:,} characters")
+        if work > _MOST_SHARED_WORK:
+            return self._last_matches([text]).get(text)
         # A call to Polars costs as much as dozens of short searches, so all rows that are ready share one.
         matches = self._waiting
         matches[text] = None

@@ -115,6 +115,16 @@ def test_a_pattern_gives_what_python_finds_last():
             assert match == expected, (source, text)
 
 
+def test_short_texts_share_a_search_and_each_long_one_has_its_own(monkeypatch):
+    searches, search = [], Pattern._last_matches
+    monkeypatch.setattr(
+        Pattern, "_last_matches", lambda one, texts: searches.append(texts) or search(one, texts)
+    )
+    long = " " * 50_000
+    assert last_matches(r"\d+", "1", f"{long}2", long, "3") == ["1", "2", None, "3"]
+    assert list(map(len, searches)) == [1, 1, 2]
+
+
 def test_patterns_that_hang_other_engines_end():
     assert last_matches("(a+)+$", "a" * 100_000 + "b") == [None]
     assert last_matches(".*[^A-Z]|[A-Z]", "A" * 200_000 + "Z") == ["Z"]
