@@ -39,9 +39,9 @@ class Answers:
         # A stored value never changes, so the answer that replaces a void one has a key of its own.
         self._replacement_keys: dict[Key, Key] = {}
 
-    def read_ahead(self, keys: Iterable[Key]) -> None:
-        """Make it quicker to read these in this turn of the loop."""
-        self.store.reader.read_ahead(list(map(str, keys)))
+    def read_ahead(self, keys: Iterable[Key]) -> list[bool]:
+        """Whether each key has a short answer. Those are quicker to read in this turn of the loop."""
+        return self.store.reader.read_ahead(list(map(str, keys)))
 
     def reply(self, key: Key) -> Reply | None:
         stored: _StoredReply | None = self._read(_decode_reply, key)

@@ -94,7 +94,8 @@ class Job(msgspec.Struct, frozen=True):
 
     def one_prompt(self, variant: Variant) -> OnePrompt | None:
         declared = declaration_of(self.function).one_prompt  # a cascade puts other functions in its place
-        return declared(variant.settings) if declared else None
+        is_wrapper = hasattr(self.function, "__wrapped__")  # which has the declaration, and may do more
+        return declared(variant.settings) if declared and not is_wrapper else None
 
     def check_input(self, rows: Callable[[], Iterator[Row]]) -> None:
         if self.declaration.check_input:

@@ -11,11 +11,12 @@ from diskcache.core import DBNAME, MODE_RAW
 from ..errors import RunStopped
 
 _CACHE_KILOBYTES = 16_000
+_LONGEST_AHEAD = 16_000  # bytes. Hundreds of values are held at once, and one with logprobs may be megabytes.
 _IS_PLAIN = f"raw = 1 AND mode = {MODE_RAW}"
 _GET = f"SELECT CAST(value AS BLOB) FROM Cache WHERE key = ? AND {_IS_PLAIN}"
 _GET_EACH = (
     "SELECT Cache.key, CAST(Cache.value AS BLOB) FROM json_each(?) AS wanted CROSS JOIN Cache "
-    f"WHERE Cache.key = wanted.value AND {_IS_PLAIN}"
+    f"WHERE Cache.key = wanted.value AND {_IS_PLAIN} AND length(Cache.value) <= {_LONGEST_AHEAD}"
 )
 _FROM_PREFIX = "SELECT key FROM Cache WHERE key > ?1 AND key < ?1 || char(1114111)"
 
@@ -38,9 +39,13 @@ class Reader:
         self._snapshot_end: asyncio.Handle | None = None
         self._read_ahead: dict[str, bytes] = {}
 
-    def read_ahead(self, keys: list[str]) -> None:
-        """Read many values in one statement, which takes half the time, for `get` to give in this turn."""
-        self._read_ahead = dict(self._select(_GET_EACH, msgspec.json.encode(keys).decode()))
+    def read_ahead(self, keys: list[str]) -> list[bool]:
+        """Read the short values in one statement, which takes half the time, for `get` to give in this turn.
+
+        Returns whether each key has one.
+        """
+        self._read_ahead = found = dict(self._select(_GET_EACH, msgspec.json.encode(keys).decode()))
+        return [key in found for key in keys]
 
     def get(self, key: str) -> bytes | None:
         if value := self._read_ahead.get(key):

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from support import echoes, metrics, numbered, rows_of
 
 import nightmill
+from nightmill.backends.openai.chat import ChatBackend
+from nightmill.calls.clients import Client
 from nightmill.spec.job import Job
 from nightmill.store.keys import request_key, request_keys
 
@@ -115,6 +117,52 @@ def test_stored_rows_are_found_again_after_new_ones(server, asked):
     )
     assert len(server.requests) == 2020
     assert len(asked) < 100
+
+
+def test_long_replies_are_left_to_the_job_which_holds_one_at_a_time(server, asked):
+    server.answer = lambda body: "word " * int(prompt_of(body))
+    rows = rows_of(["3", "4000", "5", "4001", "7"])
+    first = run(server, "prompts", rows, "first")
+    asked.clear()
+    assert run(server, "prompts", rows, "second").equals(first)
+    assert asked == ["4000", "4001"]
+
+
+def test_the_default_model_is_not_looked_up_for_rows_that_name_their_own(server, monkeypatch):
+    models, find = set(), Client.find_sources
+    monkeypatch.setattr(
+        Client, "find_sources", lambda client, model: models.add(model) or find(client, model)
+    )
+    row = {"custom_id": 1, "messages": [{"role": "user", "content": "Hi"}], "parameters": {"model": "own"}}
+    nightmill.run("prompts", [row], backend="openai", base_url=server.url, progress=False)
+    assert models == {"own"}
+
+
+def test_a_backend_with_keys_of_its_own_gets_no_answer_from_under_the_usual_ones(server, monkeypatch):
+    run(server, "prompts", rows_of(numbered(3)), "first")
+    keys = ChatBackend.keys
+    monkeypatch.setattr(ChatBackend, "keys", lambda *arguments: [key[::-1] for key in keys(*arguments)])
+    run(server, "prompts", rows_of(numbered(3)), "second")
+    assert len(server.requests) == 6
+
+
+WRAPPER = """
+import functools
+from nightmill.prompts import prompts
+
+@functools.wraps(prompts)
+async def shout(row, ctx):
+    return {"response": (await prompts(row, ctx))["response"].upper()}
+"""
+
+
+def test_a_function_that_wraps_a_built_in_job_runs_on_stored_rows_too(server):
+    Path("loud.py").write_text(WRAPPER)
+    Path("loud.toml").write_text('run = "loud.py:shout"')
+    for out in ("bought", "stored"):
+        table = nightmill.run("loud.toml", rows_of(["hi"]), out=out, cache="store", **server.options)
+        assert table["response"].to_list() == [echoes(["hi"])[0].upper()]
+    assert len(server.requests) == 1
 
 
 SCALARS = st.one_of(st.none(), st.booleans(), st.integers(-9, 9), st.sampled_from([0.5, 2.0]), st.text())

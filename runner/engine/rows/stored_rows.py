@@ -1,6 +1,7 @@
 """Ending rows without running their job, where that is one prompt and the store has a whole reply to it."""
 
 from collections.abc import Container, Sequence
+from itertools import compress
 
 from ...backends.request import Request
 from ...calls.calls import Calls
@@ -14,9 +15,11 @@ from ..context.context import as_messages
 from ..context.row_samples import FIRST_PLACE
 from .selection import Item
 
+_Asked = tuple[int, str, Request]  # an item's number, its row's id and its request
+
 
 class StoredRows:
-    """Reads many rows' replies at once. A row that is in any way unusual is left to the job."""
+    """Reads many rows' replies at once. A long reply or an unusual row is left to the job."""
 
     def __init__(self, job: Job, calls: Calls, faulty_rows: Container[int]) -> None:
         self._calls = calls
@@ -36,11 +39,27 @@ class StoredRows:
             return {}
         found: dict[int, Outcome] = {}
         for number, variant, one_prompt in self._variants:
-            if client := await self._client_with_sources(variant):
-                found |= self._of_variant(items, number, variant, one_prompt, client)
+            asked = self._requests(items, number, variant, one_prompt)
+            # Finding sources may download the model, which is not wanted if the rows name their own.
+            if asked and (client := await self._client_with_sources(variant)):
+                found |= self._of_variant(asked, number, variant, one_prompt, client)
         if not found:
             self._hits_after_miss = counts.cache_hits
         return found
+
+    def _requests(
+        self, items: Sequence[Item], own: int, variant: Variant, one_prompt: OnePrompt
+    ) -> list[_Asked]:
+        target, asked = variant.own_target, []
+        for number, index, row_id, of_variant, row in items:
+            if of_variant == own and index not in self._faulty_rows:
+                try:
+                    request = target.request(as_messages(one_prompt.prompt(row)))
+                except Exception:  # the job meets it again, and fails its row
+                    continue
+                request.row = index
+                asked.append((number, row_id, request))
+        return asked
 
     async def _client_with_sources(self, variant: Variant) -> Client | None:
         try:
@@ -49,31 +68,26 @@ class StoredRows:
                 await client.find_sources(variant.model)
         except (RunStopped, UsageError):
             raise
-        except Exception:  # the job meets it again, and fails its row
+        except Exception:  # as above
             return None
         return client
 
     def _of_variant(
-        self, items: Sequence[Item], own: int, variant: Variant, one_prompt: OnePrompt, client: Client
+        self, asked: Sequence[_Asked], own: int, variant: Variant, one_prompt: OnePrompt, client: Client
     ) -> dict[int, Outcome]:
-        calls, target = self._calls, variant.own_target
-        blank = target.request([])
-        is_sampled = client.is_sampled(blank)
-        digest_with = request_keys(client.sources[variant.model][0], blank.key_fields(), "messages")
-        requests: dict[int, Request] = {}
-        for number, index, row_id, of_variant, row in items:
-            if of_variant != own or index in self._faulty_rows:
-                continue
-            try:
-                request = target.request(as_messages(one_prompt.prompt(row)))
+        calls, sources, (_, _, first) = self._calls, client.sources[variant.model], asked[0]
+        is_sampled = client.is_sampled(first)
+        try:
+            digest_with = request_keys(sources[0], first.key_fields(), "messages")
+            if digest_with(first.messages) != client.backend.keys(first, sources)[0]:
+                return {}  # the backend makes keys in a way of its own
+            for _, row_id, request in asked:
                 digest = digest_with(request.messages)
-            except Exception:  # as above
-                continue
-            request.key, request.row = Key(digest, row_id, FIRST_PLACE) if is_sampled else Key(digest), index
-            requests[number] = request
-        calls.answers.read_ahead([request.key for request in requests.values()])
-        found = {}
-        for number, request in requests.items():
+                request.key = Key(digest, row_id, FIRST_PLACE) if is_sampled else Key(digest)
+        except Exception:  # as above
+            return {}
+        found, are_short = {}, calls.answers.read_ahead([request.key for _, _, request in asked])
+        for number, _, request in compress(asked, are_short):
             reply = calls.stored_reply(client, request, request.key)
             if reply and reply.ending == "whole" and reply.text.strip():
                 cost, cells = calls.accept(client, request, reply, bought=False), one_prompt.cells(reply)
