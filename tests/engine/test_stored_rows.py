@@ -119,6 +119,33 @@ def test_stored_rows_are_found_again_after_new_ones(server, asked):
     assert len(asked) < 100
 
 
+@pytest.mark.parametrize(
+    ("key", "replies"),
+    [
+        ("", ["sample 0", "sample 0"]),
+        ("when = \"prompt == 'other'\"", ["sample 0", None]),
+        ("parameters = { seed = 1 }", ["sample 0", "sample 1"]),
+        ("[settings]\nshared = true", ["sample 0", "sample 1"]),
+    ],
+)
+def test_a_step_that_asks_otherwise_does_not_get_the_plain_steps_reply(server, key, replies):
+    server.answer = lambda body: f"sample {len(server.requests) - 1}"
+    for number, more in enumerate(["", key]):
+        Path("job.toml").write_text(f"{JOBS['step']}\n{more}")
+        table = nightmill.run("job.toml", rows_of(["hi"]), out=f"{number}", cache="store", **server.options)
+        assert table["reply"].to_list() == [replies[number]]
+
+
+def test_a_row_that_an_earlier_run_failed_fails_though_its_reply_is_stored(server):
+    rows, settings = rows_of(["good", "bad"]), {"temperature": 0}
+    run(server, "prompts", rows, "stored", settings=settings)
+    server.answer = lambda body: "so" if prompt_of(body) == "good" else completion(None, refusal="no")
+    run(server, "prompts", rows, "earlier")
+    table = run(server, "prompts", "earlier", "later", settings=settings)
+    assert "the earlier run's row is refused" in str(table.row(1))
+    assert len(server.requests) == 4
+
+
 def test_long_replies_are_left_to_the_job_which_holds_one_at_a_time(server, asked):
     server.answer = lambda body: "word " * int(prompt_of(body))
     rows = rows_of(["3", "4000", "5", "4001", "7"])
