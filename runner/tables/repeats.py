@@ -63,15 +63,26 @@ def _without_copies(frame: pl.DataFrame) -> Any:
     """The frame as an Arrow table in which no text is copied."""
     import pyarrow as pa
 
-    arrays = []
-    for column in frame:
-        if column.dtype in (pl.String, pl.Binary):
-            arrays.append(_dictionary_encoded(column))
-        elif any(leaf in (pl.Categorical, pl.Enum) for leaf in _leaves(column.dtype)):
-            arrays.append(column.to_arrow())  # PyArrow cannot write categories that are string views
-        else:
-            arrays.append(column.to_arrow(compat_level=pl.CompatLevel.newest()))
-    return pa.table(arrays, names=frame.columns)
+    return pa.table(list(map(_as_array, frame)), names=frame.columns)
+
+
+def _as_array(column: pl.Series) -> Any:
+    """PyArrow cannot write string views in structs or as categories, so nested columns are taken apart."""
+    import pyarrow as pa
+
+    if column.dtype in (pl.String, pl.Binary):
+        return _dictionary_encoded(column)
+    column = column.alias("")  # Polars would take a name such as ^a$ for a pattern
+    is_null = column.is_null().to_arrow()
+    if isinstance(column.dtype, pl.Struct):
+        fields = list(map(_as_array, column.struct.unnest()))
+        return pa.StructArray.from_arrays(fields, column.struct.fields, mask=is_null)
+    if isinstance(column.dtype, pl.List):
+        lengths = column.list.len().fill_null(0).cast(pl.Int64)
+        offsets = pl.concat([pl.Series([0]), lengths]).cum_sum().to_arrow()
+        items = _as_array(column.filter(lengths > 0).explode())
+        return pa.LargeListArray.from_arrays(offsets, items, mask=is_null)
+    return column.to_arrow()
 
 
 def _dictionary_encoded(column: pl.Series) -> Any:
@@ -83,9 +94,9 @@ def _dictionary_encoded(column: pl.Series) -> Any:
 
     cells = column.rechunk().to_arrow(compat_level=pl.CompatLevel.newest())
     views = pa.Array.from_buffers(pa.binary(16), len(cells), cells.buffers()[:2], offset=cells.offset)
-    run_numbers = pl.Series(views).rle_id()
-    first_of_each_run = column.filter(run_numbers.is_first_distinct())
-    return first_of_each_run.to_arrow().dictionary_encode().take(run_numbers.to_arrow())
+    numbers = views.dictionary_encode(null_encoding="encode").indices
+    first_of_each = column.filter(pl.Series(numbers).is_first_distinct())
+    return first_of_each.to_arrow().dictionary_encode().take(numbers)
 
 
 def _leaves(dtype: Any) -> Iterator[Any]:
@@ -100,6 +111,7 @@ def _leaves(dtype: Any) -> Iterator[Any]:
 
 def _max_items(column: pl.Series) -> int:
     """An upper bound on the values in one cell."""
+    column = column.alias("")
     if isinstance(column.dtype, pl.Struct):
         return max(1, sum(map(_max_items, column.struct.unnest())))
     if isinstance(column.dtype, pl.Array):

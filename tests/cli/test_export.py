@@ -50,6 +50,23 @@ def test_distinct_rows_are_the_first_of_those_that_are_chosen(tmp_path, has_repe
     assert pl.read_parquet(target)["chosen"].to_list() == [["b"], ["a"], None]
 
 
+def test_a_table_with_repeats_keeps_nested_text(tmp_path):
+    cells = {
+        "record": [{"name": "a"}, None, {"name": None}],
+        "records": [[{"name": "a"}, None, {"name": "b" * 20}], None, []],
+        "^lists$": [[["a"], [], None], [None], [[]]],
+        "deep": [{"items": [{"data": b"a", "^number$": 1, "null": None}]}, {"items": None}, None],
+        "none": pl.Series([[], None, []], dtype=pl.List(pl.String)),
+        "pair": pl.Series([["a", "b"], ["a", "b"], ["c", None]], dtype=pl.Array(pl.String, 2)),
+    }
+    table = pl.concat([pl.DataFrame(cells)] * 700).with_row_index("id")  # past one batch of the writer
+    source, target = tmp_path / "table.parquet", tmp_path / "out.parquet"
+    write_groups(table.iter_slices(1100), table.schema, source)
+    assert export_table(source, target, where="id > 0") == 2099
+    assert pl.read_parquet(target).equals(table[1:])
+    assert pl.read_parquet_schema(target) == table.schema
+
+
 def test_each_format_through_the_command(cli, server, tmp_path):
     texts = FORMULAS + HARMLESS
     pl.DataFrame({"prompt": texts, "=header": "x"}).write_ndjson(tmp_path / "in.jsonl")
