@@ -91,9 +91,10 @@ def documents(server: Server, folder: Path, count: int) -> Measured:
 
 def many_outputs(server: Server, folder: Path, rows: int) -> Measured:
     write_prompts(folder / "in.jsonl", rows)
-    command = [COMMAND, "run", "prompts", "--input", "in.jsonl", "--set", "n=200", *server.flags]
-    measured = measure(command, folder)
+    command = [COMMAND, "run", "prompts", "--input", "in.jsonl", "--out", "out", "--set", "n=200"]
+    measured = measure([*command, *server.flags], folder)
     assert server.counts()["answered"] == 200 * rows
+    check_rows(folder / "out", 200 * rows, "response = 'echo ' || prompt")
     return measured
 
 
