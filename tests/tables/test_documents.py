@@ -2,11 +2,12 @@
 
 import io
 import json
+import os
 import random
 import shutil
 import signal
-import threading
 import zipfile
+from contextlib import closing
 from email.message import EmailMessage
 from pathlib import Path
 
@@ -234,10 +235,33 @@ def test_the_converter_starts_again_after_a_file_has_ended_it():
 
     assert "within 1 GiB" in read("swells.eml").fault
     worker._process.send_signal(signal.SIGSTOP)  # so that it takes the request and never answers
-    threading.Timer(0.1, worker._process.kill).start()
-    assert "damaged" in read("a.docx").fault
+    worker.begin(Path("a.docx"), None, verbatim=False)
+    worker._process.send_signal(signal.SIGPROF)  # as its limit of time does
+    worker._process.send_signal(signal.SIGCONT)
+    assert "damaged" in worker.finish().fault
     assert read("a.docx").text == "Fine"
     worker.close()
+
+
+def test_a_converter_that_the_system_kills_fails_no_sound_file():
+    save({"a.docx": docx("Fine")})
+    with closing(Worker()) as worker:
+        worker.begin(Path("a.docx"), None, verbatim=False)
+        worker._process.kill()
+        assert worker.finish().text == "Fine"
+        worker._process.kill()
+        worker._process.wait()
+        worker.begin(Path("a.docx"), None, verbatim=False)
+        assert worker.finish().text == "Fine"
+
+
+def test_a_conversion_ends_when_the_run_is_gone():
+    os.mkfifo("endless.eml")
+    with closing(Worker()) as worker:
+        worker.begin(Path("endless.eml"), None, verbatim=False)
+        with Path("endless.eml").open("wb"):  # which waits until the converter reads it
+            worker._process.stdin.close()
+            assert worker._process.wait(60) == 0
 
 
 def test_documents_that_are_converted_side_by_side_keep_their_own_texts(monkeypatch):

@@ -2,9 +2,11 @@
 
 import os
 import resource
+import select
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -45,15 +47,20 @@ class Worker:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._request = b""
 
     def begin(self, path: Path, encoding: str | None, *, verbatim: bool) -> None:
+        self._request = msgspec.json.encode((os.fsencode(path.absolute()), encoding, verbatim)) + b"\n"
+        self._send()
+
+    def _send(self) -> None:
         process = self._process = self._process or _start()
         assert process.stdin
-        request = os.fsencode(path.absolute()), encoding, verbatim
-        process.stdin.write(msgspec.json.encode(request) + b"\n")
-        process.stdin.flush()
+        with suppress(BrokenPipeError):  # it was killed while idle, which `finish` finds
+            process.stdin.write(self._request)
+            process.stdin.flush()
 
-    def finish(self) -> Reading:
+    def finish(self, *, may_retry: bool = True) -> Reading:
         """Wait for the document that was begun."""
         process = self._process
         assert process
@@ -64,11 +71,14 @@ class Worker:
         self.close()
         if status > 0:  # a missing library, say, which is no fault of this file
             raise BadInput(f"The converter does not work. To see why, run: python -m {__name__}")
+        if status == -signal.SIGKILL and may_retry:  # the system lacked memory, perhaps for other documents
+            self._send()
+            return self.finish(may_retry=False)
         return Reading(None, _OVER_LIMITS, is_sound=False)
 
     def close(self) -> None:
         if self._process:
-            with self._process:
+            with suppress(BrokenPipeError), self._process:
                 self._process.kill()
             self._process = None
 
@@ -84,9 +94,18 @@ def _start() -> "subprocess.Popen[bytes]":
     )
 
 
+def _exit_with_run() -> None:
+    """A run that is interrupted or killed must not leave a long conversion behind."""
+    requests = select.poll()
+    requests.register(sys.stdin, select.POLLHUP)
+    requests.poll()
+    os._exit(0)
+
+
 def _serve() -> None:
     from . import mail, office, pdf  # noqa: F401 - a library that does not load must not pass for a bad file
 
+    threading.Thread(target=_exit_with_run, daemon=True).start()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
