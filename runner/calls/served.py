@@ -19,6 +19,7 @@ from ..backends.request import Request
 from ..errors import RunStopped
 from ..pacing.outage import Outage
 from ..store.keys import Key, digest
+from ..store.sample_keys import spare_place
 from ..store.store import Store
 from .answers import UNDATED_ANSWERS_TIME
 from .pins import ANY_MODEL, Pin, Pins, Weights
@@ -148,7 +149,8 @@ class ServedModel:
         if replied and weights.replied and replied != weights.replied:
             # It is paid for, so it is kept for a run of the model that wrote it.
             other = self._other_model(replied)
-            return replace(request.key, request=self._backend.keys(request, self._sources(other))[0])
+            own_digest = self._backend.keys(request, self._sources(other))[0]
+            return Key(own_digest, request.key.row_id, spare_place(request.key.place))
         if self._stop and not (replied and self._others):  # nothing shows which weights wrote it
             raise self._stop
         if self._stop:

@@ -27,6 +27,14 @@ def hashed_place(branch: str, repeat: int) -> str:
     return b32encode(blake2b(f"{branch}#{repeat}".encode(), digest_size=5).digest()).decode().lower()
 
 
+def spare_place(place: str) -> str:
+    """Where to keep a sample whose row may lack the samples that came before it.
+
+    An earlier branch may be given it, so the branch at its own place must not find it there as well.
+    """
+    return hashed_place(place, -1) if len(place) == HASHED_PLACE_LENGTH else place
+
+
 def shared_row_id(name: str) -> str:
     """What stands for the row in the keys of samples that all rows share."""
     return f"{hash_of(name.encode()):016x}.{_SHARED}"

@@ -206,6 +206,35 @@ class SwappedDuringListing(Checkpoints):
         return listing
 
 
+async def ask_twice_in_each_branch(row, ctx):
+    async def branch():
+        return [(await ctx.ask("same")).text for _ in range(2)]
+
+    async def deeper():
+        return [(await ctx.ask("same")).text, *await asyncio.create_task(branch())]
+
+    return {"replies": await asyncio.gather(deeper(), deeper())}
+
+
+@pytest.mark.parametrize("swapped_at", range(2, 7))
+def test_a_kept_reply_from_new_weights_stays_with_the_call_that_took_it(serve, swapped_at):
+    server = serve("replies")
+
+    def answer(body):
+        weights = "two" if len(server.requests) >= swapped_at else "one"
+        return completion(f"{weights} {len(server.requests)}") | {"model": weights}
+
+    def replies(**flags):
+        options = server.options | {"out": "out", "progress": False, "concurrency": 1}
+        return nightmill.run(ask_twice_in_each_branch, **options, **flags)["replies"].to_list()
+
+    server.answer = answer
+    with pytest.raises(nightmill.RunStopped, match="now answers"):
+        replies()
+    assert replies(overwrite=True) == replies()
+    assert len(server.requests) == swapped_at - 1 + 6
+
+
 def test_replies_that_overtake_an_outdated_listing_are_kept_too():
     server = SwappedDuringListing().start()
     try:
