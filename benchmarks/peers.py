@@ -55,7 +55,8 @@ def main() -> None:
                     )
                     assert server.counts()["answered"] >= count
                     if not latency and name.startswith(("nightmill", "lm-deluge")):
-                        found["all stored", name, count].append(run(name, server, folder, count, "stored"))
+                        again = (run(name, server, folder, count, f"stored{n}") for n in range(REPEATS))
+                        found["all stored", name, count].extend(again)  # short runs vary the most
                         assert server.counts()["answered"] == 0
     print("| Work | Program | Prompts | Seconds (least to most) | Prompts a second | CPU seconds | Peak MB |")
     print("| --- " * 7 + "|")

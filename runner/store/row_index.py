@@ -11,7 +11,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from hashlib import blake2b
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import Any, Protocol
 
 import msgspec
@@ -24,7 +24,7 @@ BY_ID_COLUMN = "i"
 
 _NOTHING_HASHED = blake2b(digest_size=8)  # a copy is quicker than a new one
 _ROW_ID = "%016x.%x"
-_BLOCK_BYTES = 8 * 4096
+_BLOCK_HASHES = 4096
 # Past this, rows tend to have keys of their own, and their empty cells would take quadratic time.
 _MOST_DENSE_COLUMNS = 1000
 
@@ -32,9 +32,9 @@ _MOST_DENSE_COLUMNS = 1000
 class Rows(Protocol):
     headers: list[str]
 
-    def rows(self) -> Iterator[Row]: ...
+    def rows(self, *, nulls: bool = True) -> Iterator[Row]: ...
 
-    def chunks(self, *, nulls: bool = True) -> Iterator[list[Row]]: ...
+    def first_rows(self) -> Iterator[Row]: ...
 
     def cells(self, header: str) -> Iterator[Any]: ...
 
@@ -68,11 +68,11 @@ def check_ids(rows: Rows, column: str | None) -> None:
 class _Hashes:
     """A hash for each row. Memory holds 8 bytes of each, and a temporary file their order."""
 
-    def __init__(self, chunks: Iterator["array[int]"]) -> None:
+    def __init__(self, in_order: Iterator[int]) -> None:
         self._in_order = tempfile.TemporaryFile()  # noqa: SIM115 - until `close`
         # Sorted in 256 ranges, since a list of all the numbers would take five times the memory.
         self._ranges = [array("Q") for _ in range(256)]
-        for hashes in chunks:
+        while hashes := array("Q", islice(in_order, _BLOCK_HASHES)):
             hashes.tofile(self._in_order)
             for one in hashes:
                 self._ranges[one >> 56].append(one)
@@ -88,7 +88,7 @@ class _Hashes:
 
     def _blocks(self) -> Iterator["array[int]"]:
         offset = 0
-        while block := os.pread(self._in_order.fileno(), _BLOCK_BYTES, offset):
+        while block := os.pread(self._in_order.fileno(), 8 * _BLOCK_HASHES, offset):
             offset += len(block)
             yield array("Q", block)
 
@@ -138,19 +138,16 @@ class RowIndex:
 
     def ids_as_text(self) -> Callable[[int], str] | None:
         """Gives the id that a row has in the same table as a CSV file. None if it begins with text alone."""
-        if all(row == _as_text(row) for row in next(self._rows.chunks(), ())):
+        if all(row == _as_text(row) for row in self._rows.first_rows()):
             return None
-        chunks = self._rows.chunks(nulls=len(self._rows.headers) <= _MOST_DENSE_COLUMNS)
-        return _ids_by_position(
-            array("Q", (hash_of(encode(_as_text(row))) for row in rows)) for rows in chunks
-        )
+        return _ids_by_position(hash_of(encode(_as_text(row))) for row in _hashed_rows(self._rows))
 
     def close(self) -> None:
         self._hashes.close()
 
 
-def _ids_by_position(chunks: Iterator["array[int]"]) -> Callable[[int], str]:
-    found = _Hashes(chunks)
+def _ids_by_position(in_order: Iterator[int]) -> Callable[[int], str]:
+    found = _Hashes(in_order)
     hashes, copies = array("Q"), array("I")
     for one, copy in found:
         hashes.append(one)
@@ -167,15 +164,18 @@ def _text_of(cell: Any) -> str:
     return "" if cell is None else encode(cell).decode().strip('"')
 
 
-def _row_hashes(rows: Rows, columns: Sequence[str] | None = None) -> Iterator["array[int]"]:
-    wanted = dict.fromkeys(columns or ())
-    blank = wanted if len(wanted) <= _MOST_DENSE_COLUMNS else {}
-    for chunk in rows.chunks(nulls=len(rows.headers) <= _MOST_DENSE_COLUMNS):
-        if wanted:
-            chunk = [blank | {name: row[name] for name in row if name in wanted} for row in chunk]
-        yield array("Q", map(hash_of, map(encode, chunk)))
+def _hashed_rows(rows: Rows) -> Iterator[Row]:
+    return rows.rows(nulls=len(rows.headers) <= _MOST_DENSE_COLUMNS)
 
 
-def _id_hashes(rows: Rows, column: str) -> Iterator["array[int]"]:
+def _row_hashes(rows: Rows, columns: Sequence[str] | None = None) -> Iterator[int]:
+    each = _hashed_rows(rows)
+    if wanted := dict.fromkeys(columns or ()):
+        blank = wanted if len(wanted) <= _MOST_DENSE_COLUMNS else {}
+        each = (blank | {name: row[name] for name in row if name in wanted} for row in each)
+    return map(hash_of, map(encode, each))
+
+
+def _id_hashes(rows: Rows, column: str) -> Iterator[int]:
     # Without its quotes, a CSV file's "7" is the 7 of the same table as JSON.
-    yield array("Q", (hash_of(encode(cell).strip(b'"')) for cell in rows.cells(column)))
+    return (hash_of(encode(cell).strip(b'"')) for cell in rows.cells(column))

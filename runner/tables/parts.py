@@ -23,6 +23,7 @@ from .staged import StagedInput
 _LENGTH = struct.Struct(">Q")
 _ARRAY = struct.Struct(">BI")  # MessagePack's "array 32": a marker and the number of items
 _ARRAY_MARKER = 0xDD
+_BLOCK_SIZE = 250_000  # bytes. A block is decoded whole, which is quicker if it is small.
 
 
 class Outcome(msgspec.Struct, array_like=True, gc=False):
@@ -64,7 +65,7 @@ class PartWriter:
         for outcome, record in zip(outcomes, records, strict=True):
             self._pending[bisect_right(self._starts, outcome.index) - 1].append(record)
             self._pending_size += len(record)
-        if self._pending_size > CHUNK_SIZE:
+        if self._pending_size > _BLOCK_SIZE:
             self.flush()
 
     def _encode_each(self, values: Sequence[Any]) -> list[bytes]:

@@ -72,9 +72,14 @@ class StagedInput:
         self.verbatim = manifest.verbatim
         *self.chunk_starts, self.row_count = accumulate(manifest.chunk_rows, initial=0)
 
-    def rows(self) -> Iterator[Row]:
-        """The rows as the job sees them."""
-        return self._rows(job_view(self.headers, self.matching))
+    def rows(self, *, nulls: bool = True) -> Iterator[Row]:
+        """The rows as the job sees them.
+
+        Without `nulls` a row has only its cells that are not None, so that the time follows the size of the
+        file even if each row has keys of its own.
+        """
+        view = job_view(self.headers, self.matching)
+        return self._rows(view) if nulls else map(_filled_cells, self._rows(view, complete=False))
 
     def sound_rows(self) -> Iterator[Row]:
         """The rows without a fault, which are those that the job is given."""
@@ -87,16 +92,9 @@ class StagedInput:
             return self._manifest.verbatim_files
         return set(map(str, self.cells("path"))) if self.headers == ["path", "text"] else set()
 
-    def chunks(self, *, nulls: bool = True) -> Iterator[list[Row]]:
-        """The rows as the job sees them, in lists of bounded size.
-
-        Without `nulls` a row has only its cells that are not None, so that the time follows the size of the
-        file even if each row has keys of its own.
-        """
-        view = job_view(self.headers, self.matching)
-        rows = self._rows(view) if nulls else map(_filled_cells, self._rows(view, complete=False))
-        length = rows_per_chunk(self.row_size)
-        return iter(lambda: list(islice(rows, length)), [])
+    def first_rows(self) -> Iterator[Row]:
+        """As many rows as make a chunk."""
+        return islice(self.rows(), rows_per_chunk(self.row_size))
 
     def _rows(self, view: Mapping[str, str], *, complete: bool = True) -> Iterator[Row]:
         """The rows as dicts. `view` gives the header behind each key."""

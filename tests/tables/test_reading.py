@@ -304,7 +304,7 @@ def test_a_workbook_with_two_likely_sheets_needs_a_choice(tmp_path):
     columns = Columns(["prompt"])
     with pytest.raises(UsageError, match=r"'A', 'B', 'C'.*--sheet"):
         stage_input(path, tmp_path / "1", columns)
-    assert list(stage_input(path, tmp_path / "2", columns, sheet="B").chunks()) == [[{"prompt": "b"}]]
+    assert list(stage_input(path, tmp_path / "2", columns, sheet="B").rows()) == [{"prompt": "b"}]
     with pytest.raises(UsageError, match=r"in\.xlsx, row 4: The header names 1 column"):
         stage_input(path, tmp_path / "3", columns, sheet="C")
 
@@ -312,8 +312,8 @@ def test_a_workbook_with_two_likely_sheets_needs_a_choice(tmp_path):
 def test_columns_match_loosely_or_by_flag(tmp_path):
     row = {"Question": "q", "prompt": "other", "Answer A": "a", "note": "n"}
     columns = Columns(["prompt"], ["answer_a", "label"], {"prompt": "question"})
-    assert list(stage_input([row], tmp_path, columns).chunks()) == [
-        [{"prompt": "q", "answer_a": "a", "note": "n"}]
+    assert list(stage_input([row], tmp_path, columns).rows()) == [
+        {"prompt": "q", "answer_a": "a", "note": "n"}
     ]
     with pytest.raises(UsageError, match="Did you mean 'label'"):
         Columns(["prompt"], ["label"], {"lable": "gold"})
@@ -336,7 +336,7 @@ def test_typed_sources_agree_and_the_folder_can_move(tmp_path):
     for number, source in enumerate([frame, frame.lazy(), tmp_path / "in[1].parquet"]):
         stage_input(source, tmp_path / "draft", Columns(["prompt"]))
         staged = StagedInput((tmp_path / "draft").rename(tmp_path / str(number)))
-        assert [row for rows in staged.chunks() for row in rows] == frame.to_dicts()
+        assert list(staged.rows()) == frame.to_dicts()
         digests.add((staged.digest, staged.row_count))
     assert len(digests) == 1
 
@@ -353,7 +353,8 @@ def test_the_digest_follows_the_rows_and_the_matching_only(tmp_path):
 def test_long_rows_make_short_chunks(tmp_path):
     rows = [{"prompt": "x" * 1_000_000}] * 9
     for number, source in enumerate([rows, pl.DataFrame(rows)]):
-        assert max(map(len, stage_input(source, tmp_path / str(number), Columns()).chunks())) <= 4
+        staged = stage_input(source, tmp_path / str(number), Columns())
+        assert max(len(staged.chunk(chunk).lines) for chunk in range(len(staged.chunk_starts))) <= 4
 
 
 @pytest.mark.parametrize(

@@ -298,7 +298,7 @@ def test_sparse_rows_are_stored_sparse_and_come_out_whole(tmp_path):
     table = run.add(*[{}] * 1500).table().drop(STATUSES)
     blank = dict.fromkeys(table.columns)
     assert table.to_dicts() == list(run.staged.rows()) == [blank | row for row in rows]
-    assert [row for chunk in run.staged.chunks(nulls=False) for row in chunk] == rows
+    assert list(run.staged.rows(nulls=False)) == rows
 
 
 def test_a_value_that_cannot_be_a_cell_adds_nothing(tmp_path):

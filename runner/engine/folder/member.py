@@ -81,7 +81,7 @@ def _digests(staged: StagedInput, counts: Collection[int]) -> dict[int, str]:
     """A hash of the first so many rows, for each of the counts that the input reaches."""
     hashed = blake2b()
     digests = {0: hashed.hexdigest()}
-    rows = itertools.chain.from_iterable(staged.chunks(nulls=False))
+    rows = staged.rows(nulls=False)
     for count, row in enumerate(itertools.islice(rows, max(0, *counts)), 1):
         hashed.update(encode(row))
         if count in counts:
