@@ -9,6 +9,8 @@ from typing import Any
 # Searching the installed packages takes as long as a small run, so nightmill's own jobs do without it.
 _OWN_JOBS = {"prompts": "nightmill.jobs:prompts.toml", "embed": "nightmill.jobs:embed.toml"}
 
+_loaded: set[str] = set()
+
 
 @cache
 def registered(group: str) -> dict[str, str]:
@@ -18,7 +20,17 @@ def registered(group: str) -> dict[str, str]:
     return {point.name: point.value for point in entry_points(group=f"nightmill.{group}")}
 
 
+def note_loaded(reference: str) -> None:
+    _loaded.add(reference)
+
+
+def has_loaded_outside_code() -> bool:
+    """Whether this process has loaded a user's or another package's job, schema, backend or command."""
+    return not all(reference.startswith("nightmill.") for reference in _loaded)
+
+
 def load_registered(group: str, name: str) -> Any:
+    note_loaded(registered(group)[name])
     return pkgutil.resolve_name(registered(group)[name])
 
 

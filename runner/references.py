@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from .errors import UsageError, unknown_name
+from .plugins import note_loaded
 
 JOB_FILE_PREFIX = "nightmill_job_"
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
@@ -31,6 +32,7 @@ def load_reference(reference: str) -> Any:
     home, _, name = reference.rpartition(":")
     if not home or not name:
         raise UsageError(f"{reference!r} should look like steps.py:review or package.module:function.")
+    note_loaded(reference)
     try:
         _forget_stale(modules := own_modules(home))
         module = _run_file(Path(home), modules) if home.endswith(".py") else importlib.import_module(home)

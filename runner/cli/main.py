@@ -14,11 +14,13 @@ import click
 
 from .. import __version__
 from ..errors import RowError, RunStopped, UsageError, unknown_name
-from ..plugins import load_registered, registered
+from ..plugins import has_loaded_outside_code, load_registered, registered
 from . import commands
+from .exiting import exit_within, skipping_teardown
 
 BAD_USAGE, STOPPED, INTERRUPTED = 2, 3, 130
 _ECHO_SECONDS = 0.3  # longer than between a wrapper's two signals, and shorter than between a person's
+_EXIT_SECONDS = 1.0  # for a job's threads to end, after a run that was cut short
 _interrupted_at = 0.0
 
 
@@ -76,6 +78,8 @@ def _end(message: str, error: BaseException, status: int) -> NoReturn:
             messages.print(plain(line), soft_wrap=True)
         sys.stdout.flush()
     finally:
+        if has_loaded_outside_code():
+            exit_within(_EXIT_SECONDS, status)
         # Not sys.exit, which would wait for threads that are reading an input or downloading a model.
         os._exit(status)
 
@@ -120,7 +124,5 @@ def main() -> None:
         signal.signal(signal.SIGHUP, _hang_up)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
+    with skipping_teardown():
         nightmill(prog_name="nightmill")
-    finally:
-        gc.freeze()  # or the interpreter spends a tenth of a second on a last collection

@@ -1,9 +1,7 @@
 """Watching a run from the command line, and saying how it ended."""
 
-import os
 import shlex
 import sys
-import threading
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ from ..engine.progress.progress import Progress, Watcher, resume_advice
 from ..errors import RunStopped
 from ..reports.wording import models_text
 from ..terminal import console, plain, unfailing
+from .exiting import exit_within
 from .metrics_view import say_metrics
 from .printing import say
 
@@ -75,12 +74,7 @@ def conclude(folder: RunFolder, progress: Progress) -> None:
             f"A resume would not change {counted(final, 'row', 'rows')}. That takes another prompt, schema, "
             "parameter or model, or an edit of the input."
         )
-    status = 0 if progress.all_ok else _SOME_ROWS_NOT_OK
-    # A thread of the job's that never ends would keep the interpreter from exiting.
-    last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
-    last_resort.daemon = True
-    last_resort.start()
-    sys.exit(status)
+    exit_within(_EXIT_SECONDS, 0 if progress.all_ok else _SOME_ROWS_NOT_OK)
 
 
 def _show_rows(results: Path, names: dict[str, dict[str, str]]) -> None:

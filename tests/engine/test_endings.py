@@ -33,6 +33,36 @@ def own_job(code, count, *flags):
     return ["run", "job.toml", *prompts_run(count, *flags)[2:]]
 
 
+LEAVES_A_FILE_OPEN = """
+import asyncio, atexit, os, signal, nightmill
+
+LOG = open("log.txt", "w")
+atexit.register(LOG.write, " and exit")
+
+async def f(row, ctx):
+    LOG.write("row")
+    {}
+    return {{}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("pass", 0),
+        ("raise nightmill.RunStopped('enough')", 3),
+        ("os.kill(os.getpid(), signal.SIGINT); await asyncio.sleep(100)", 130),
+    ],
+)
+def test_a_file_that_the_job_leaves_open_gets_all_that_was_written(spawn, ending, status):
+    arguments = own_job("pass", 1)
+    Path("steps.py").write_text(LEAVES_A_FILE_OPEN.format(ending))
+    process = spawn(*arguments, "--cache", "store")
+    said, _ = process.communicate()
+    assert (process.returncode, Path("log.txt").read_text()) == (status, "row and exit"), said
+    assert "Traceback" not in said
+
+
 async def waits_for_ever(ctx):
     await asyncio.Event().wait()
 
