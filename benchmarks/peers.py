@@ -9,6 +9,7 @@ from pathlib import Path
 from harness import COMMAND, HERE, Measured, Server, check_echoes, measure, scratch, serving, write_prompts
 
 PROMPTS, REPEATS = 20_000, 3
+STORED_REPEATS = 15  # short runs vary the most
 CURATOR_PROMPTS = 2_000  # all of them would take it minutes
 OFFLINE = {
     "TELEMETRY_ENABLED": "false",
@@ -54,10 +55,14 @@ def main() -> None:
                         run(name, server, folder, count, "cold")
                     )
                     assert server.counts()["answered"] >= count
-                    if not latency and name.startswith(("nightmill", "lm-deluge")):
-                        again = (run(name, server, folder, count, f"stored{n}") for n in range(REPEATS))
-                        found["all stored", name, count].extend(again)  # short runs vary the most
-                        assert server.counts()["answered"] == 0
+    with serving(0) as server, scratch() as folder:
+        write_prompts(folder / "in.jsonl", PROMPTS)
+        for name in ("nightmill", "lm-deluge"):
+            run(name, server, folder, PROMPTS, "cold")
+        server.counts()
+        for turn, name in enumerate(["nightmill", "nightmill from Python", "lm-deluge"] * STORED_REPEATS):
+            found["all stored", name, PROMPTS].append(run(name, server, folder, PROMPTS, f"stored{turn}"))
+        assert server.counts()["answered"] == 0
     print("| Work | Program | Prompts | Seconds (least to most) | Prompts a second | CPU seconds | Peak MB |")
     print("| --- " * 7 + "|")
     for (work, name, count), runs in sorted(found.items(), key=lambda item: item[0][0]):
