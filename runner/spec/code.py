@@ -19,8 +19,13 @@ def code_digest(spec: Spec, function: JobFunction) -> str:
     homes = {reference.rpartition(":")[0] for reference in code_references(spec)}
     files = {file for one in homes for file in own_modules(one).values()} - {Path(home)}
     contents = sorted(digest(file.read_bytes()) for file in files)
-    own = _source_digest(home, function)
+    own = "" if is_built_in(spec) else _source_digest(home, function)
     return f"{own}{_SEPARATOR}{digest(contents)}" if contents else own
+
+
+def is_built_in(spec: Spec) -> bool:
+    """Such a job's source changes with each release, so it tells nothing. Earlier releases hashed it too."""
+    return spec.run.startswith("nightmill.")
 
 
 def source_part(code: str) -> str:
@@ -32,7 +37,7 @@ def same_code(one: Spec, other: Spec) -> bool:
     """Whether two runs of one job had the same code, as far as both have recorded it."""
     first, second = one.code_digest.split(_SEPARATOR), other.code_digest.split(_SEPARATOR)
     parts = list(zip(first, second, strict=False))
-    if one.run.startswith("nightmill."):  # a built-in job's source changes with each release
+    if is_built_in(one):
         parts = parts[1:]
     return all(left == right for left, right in parts)
 

@@ -6,7 +6,7 @@ Appended rows, or a failure that heals, move a cascade's cut. What was paid for 
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...spec.code import source_part
+from ...spec.code import is_built_in, source_part
 from ...spec.spec import Spec
 from ...tables.writing import replacing
 from ..folder.run_folder import RunFolder
@@ -15,8 +15,10 @@ from ..folder.run_folder import RunFolder
 def read_paid_rows(folders: Sequence[RunFolder], spec: Spec, row_count: int) -> bytearray:
     """The rows that have an expensive answer in any of the run folders."""
     paid = 0
-    for file in (cascade_file(folder, spec, "paid") for folder in folders):
-        paid |= int.from_bytes(file.read_bytes(), "little") if file.exists() else 0
+    for folder in folders:
+        pattern = "paid-*" if is_built_in(spec) else cascade_file(folder, spec, "paid").name
+        for file in folder.cascade.glob(pattern):
+            paid |= int.from_bytes(file.read_bytes(), "little")
     return bytearray(paid.to_bytes(row_count, "little"))
 
 

@@ -140,6 +140,13 @@ def test_more_rows_keep_the_expensive_answers_so_far_and_the_sample(server, fewe
     assert agreement(table) >= 0.9 * ROWS
 
 
+def test_expensive_answers_stay_in_the_table_when_a_release_changes_a_built_in_job(server):
+    trial = set(run(server, limit=100).filter(answered_by=LARGE)["prompt"])
+    [paid] = Path("out").rglob("paid-*")
+    paid.rename(paid.with_name(f"paid-{'0' * 32}"))  # 0.2.0 named it by a hash of the job's source
+    assert trial < set(run(server).filter(answered_by=LARGE)["prompt"])
+
+
 def test_shuffled_rows_and_an_added_column_cost_nothing(server):
     table = run(server)
     sent = len(server.requests)
