@@ -1,22 +1,39 @@
 """Leaving the process: properly if it has run other people's code, and otherwise at once."""
 
 import atexit
+import gc
+import io
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from ..plugins import has_loaded_outside_code
 
+_FLUSH_SECONDS = 2.0  # the thread that never ends may be holding a file
+
 
 def exit_within(seconds: float, status: int) -> NoReturn:
     """Exit, even if a thread never ends. The usual way closes the files that a job has left open."""
-    last_resort = threading.Timer(seconds, os._exit, [status])
-    last_resort.daemon = True
-    last_resort.start()
+    _after(seconds, lambda: _flush_and_exit(status))
     sys.exit(status)
+
+
+def _after(seconds: float, act: Callable[[], None]) -> None:
+    timer = threading.Timer(seconds, act)
+    timer.daemon = True
+    timer.start()
+
+
+def _flush_and_exit(status: int) -> None:
+    _after(_FLUSH_SECONDS, lambda: os._exit(status))
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):  # it may be closed
+                file.flush()
+    os._exit(status)
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def own_job(code, count, *flags):
 
 
 LEAVES_A_FILE_OPEN = """
-import asyncio, atexit, os, signal, nightmill
+import asyncio, atexit, os, signal, time, nightmill
 
 LOG = open("log.txt", "w")
 atexit.register(LOG.write, " and exit")
@@ -47,19 +47,20 @@ async def f(row, ctx):
 
 
 @pytest.mark.parametrize(
-    ("ending", "status"),
+    ("ending", "status", "written"),
     [
-        ("pass", 0),
-        ("raise nightmill.RunStopped('enough')", 3),
-        ("os.kill(os.getpid(), signal.SIGINT); await asyncio.sleep(100)", 130),
+        ("pass", 0, "row and exit"),
+        ("raise nightmill.RunStopped('enough')", 3, "row and exit"),
+        ("os.kill(os.getpid(), signal.SIGINT); await asyncio.sleep(100)", 130, "row and exit"),
+        ("os.kill(os.getpid(), signal.SIGINT); await asyncio.to_thread(time.sleep, 100)", 130, "row"),
     ],
 )
-def test_a_file_that_the_job_leaves_open_gets_all_that_was_written(spawn, ending, status):
+def test_a_file_that_the_job_leaves_open_gets_all_that_was_written(spawn, ending, status, written):
     arguments = own_job("pass", 1)
     Path("steps.py").write_text(LEAVES_A_FILE_OPEN.format(ending))
     process = spawn(*arguments, "--cache", "store")
     said, _ = process.communicate()
-    assert (process.returncode, Path("log.txt").read_text()) == (status, "row and exit"), said
+    assert (process.returncode, Path("log.txt").read_text()) == (status, written), said
     assert "Traceback" not in said
 
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import msgspec
 
 from ...errors import RunStopped, UsageError
+from ...spec.code import same_code
 from ...spec.job import Job
 from ...spec.key_commands import with_commands_put_aside
 from ...spec.spec import Spec
@@ -61,7 +62,7 @@ class OpenRun(msgspec.Struct, frozen=True):
         """Make the folder ready for an attempt at this job. Returns the job to run."""
         folder = self.folder
         # A user who starts the same code again after it was stopped as a bad job wants it to go on.
-        is_same_code = self.saved is not None and self.saved.code_digest == job.spec.code_digest
+        is_same_code = self.saved is not None and same_code(self.saved, job.spec)
         keeps_going = is_same_code and folder.bad_job_mark.exists()
         folder.bad_job_mark.unlink(missing_ok=True)
         folder.unfinished_mark.touch()
