@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import itertools
 import json
 import os
 import shutil
@@ -462,3 +463,17 @@ def test_sigterm_does_not_wait_for_a_reply_until_sigkill(server, store, monkeypa
     finally:
         signal.signal(signal.SIGTERM, usual)
     assert RunFolder(Path("out")).read_progress().unconfirmed == pytest.approx(0.01)
+
+
+def test_a_kill_that_leaves_the_disk_loses_only_what_was_in_flight(server, store, spawn, cli):
+    numbers = itertools.count()
+    server.answer = lambda body: "<hang>" if next(numbers) >= 40 else f"echo {prompt_of(body)}"
+    arguments = prompts_run(50, *server.flags, "--cache", store, "--concurrency", 2)
+    process = spawn(*arguments)
+    wait_until(lambda: len(server.requests) == 42)
+    process.kill()
+    process.wait()
+    server.answer = lambda body: f"echo {prompt_of(body)}"
+    assert cli(*arguments).returncode == 0
+    assert results()["response"].to_list() == echoes(numbered(50))
+    assert len(server.requests) == 52

@@ -3,8 +3,9 @@
 import fcntl
 import os
 import shutil
+import sqlite3
 import tempfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
@@ -15,10 +16,16 @@ from ..database import FORMAT, FORMAT_KEY, Database
 from ..keys import digest
 from ..location import FORMAT_FILE, folder_of, local_folder
 from .bucket import Bucket
+from .frames import Entry, chunks_of
 from .importer import Importer
 from .publisher import OUTBOX, Publisher, new_writer
 
 _FORMAT = msgspec.json.encode({"nightmill": FORMAT})
+_LATEST_SECONDS = 10  # an outbox is filled every two seconds, and publishing an answer twice does no harm
+_LATEST = (
+    "SELECT key, store_time, CAST(value AS BLOB) FROM Cache "
+    "WHERE key != ?1 AND store_time > (SELECT max(store_time) FROM Cache) - ?2"
+)
 
 
 def mark_file(key: str) -> str:
@@ -82,7 +89,7 @@ class WorkingCopy:
         return found == _FORMAT
 
     def _publish_abandoned(self, copies: Path) -> None:
-        """Publish what ended processes have left in their outboxes, and delete their copies."""
+        """Publish what ended processes have left unpublished, and delete their copies."""
         rescued = self.folder / "rescued"
         rescued.mkdir()
         publisher = Publisher(self.bucket, rescued, self.rescuer)
@@ -92,11 +99,20 @@ class WorkingCopy:
                 try:
                     for file in outbox.iterdir():
                         publisher.adopt(file)
+                    if latest := _latest_entries(outbox.parent):
+                        publisher.add(chunks_of(latest))
                     publisher.publish()
                     shutil.rmtree(outbox.parent, ignore_errors=True)
                 finally:
                     os.close(lock)
         publisher.merge()
+
+
+def _latest_entries(copy: Path) -> list[Entry]:
+    """Those that a killed process may have committed, and not yet put in its outbox."""
+    with suppress(sqlite3.Error), closing(sqlite3.connect(copy / DBNAME)) as database:  # it may be half made
+        return database.execute(_LATEST, (FORMAT_KEY, _LATEST_SECONDS)).fetchall()
+    return []
 
 
 def _locked(folder: Path, mode: int) -> int:
