@@ -46,8 +46,12 @@ DELIVERY_FIELDS = frozenset(
 
 def digest(value: Any) -> str:
     """128 bits of a JSON value, as hexadecimal text."""
+    return _hashed(_encode(value))
+
+
+def _hashed(encoded: bytes) -> str:
     hasher = _NOTHING_HASHED.copy()
-    hasher.update(_encode(value))
+    hasher.update(encoded)
     return hasher.hexdigest()
 
 
@@ -59,13 +63,7 @@ def request_key(source: str, body: Mapping[str, Any]) -> str:
 def request_keys(source: str, body: Mapping[str, Any], field: str) -> Callable[[Any], str]:
     """Gives `request_key` of this body with another value in one field. The rest is encoded once."""
     before, after = _encode((source, _sorted_fields({**body, field: msgspec.Raw(_GAP)}))).split(_GAP)
-
-    def key_with(value: Any) -> str:
-        hasher = _NOTHING_HASHED.copy()
-        hasher.update(before + _encode(value) + after)
-        return hasher.hexdigest()
-
-    return key_with
+    return lambda value: _hashed(before + _encode(value) + after)
 
 
 def _sorted_fields(body: Mapping[str, Any]) -> list[tuple[str, Any]]:
